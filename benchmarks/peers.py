@@ -1,0 +1,81 @@
+"""The same workloads under torch.compile and Liger. Both are optional."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+import torch.nn.functional as F
+
+from benchmarks.ops import EPSILON
+from benchmarks.timing import REPEATS
+
+Function = Callable[..., Any]
+
+
+def _masked_labels(labels: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    return labels if mask is None else torch.where(mask, labels, -100)
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor, mask: Any = None) -> torch.Tensor:
+    return F.cross_entropy(logits.float(), _masked_labels(labels, mask))
+
+
+_TORCH: dict[str, Function] = {
+    "rms_norm": lambda x, scale: F.rms_norm(x, scale.shape, scale, EPSILON),
+    "layer_norm": lambda x, scale, bias: F.layer_norm(x, scale.shape, scale, bias, EPSILON),
+    "cross_entropy": _cross_entropy,
+    "masked_cross_entropy": _cross_entropy,
+}
+
+
+def _liger() -> dict[str, Function]:
+    from liger_kernel.transformers import functional as liger
+
+    def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, mask: Any = None) -> torch.Tensor:
+        return liger.liger_cross_entropy(logits, _masked_labels(labels, mask))
+
+    return {
+        "rms_norm": lambda x, scale: liger.liger_rms_norm(x, scale, EPSILON),
+        "layer_norm": lambda x, scale, bias: liger.liger_layer_norm(x, scale, bias, EPSILON),
+        "cross_entropy": cross_entropy,
+        "masked_cross_entropy": cross_entropy,
+    }
+
+
+def _microseconds(step: Callable[[], Any]) -> float:
+    def once() -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step()
+            torch.cuda.synchronize()
+        return sum(event.self_device_time_total for event in profile.key_averages())
+
+    step()
+    return statistics.median(once() for _ in range(REPEATS))
+
+
+def time_peer(peer: str, op_name: str, inputs: Any) -> tuple[float, float] | None:
+    """Microseconds forward and with backward, or None if the peer lacks this op."""
+    function = (_liger() if peer == "liger" else _TORCH).get(op_name)
+    if function is None:
+        return None
+    if peer == "torch":
+        torch.compiler.reset()
+        function = torch.compile(function, dynamic=False)
+
+    # Copies, since Liger writes over its inputs.
+    arguments, keywords, cotangents = jax.tree.map(lambda x: torch.from_dlpack(x).clone(), inputs)
+    arguments = [x.to(arguments[0].dtype) for x in arguments]
+    keywords = {n: x.long() if n == "labels" else x for n, x in keywords.items()}
+    call = functools.partial(function, *arguments, **keywords)
+    with torch.no_grad():
+        forward = _microseconds(call)
+
+    for argument in arguments:
+        argument.requires_grad_()
+    given = [c if c.ndim else None for c in jax.tree.leaves(cotangents)]
+    return forward, _microseconds(
+        lambda: torch.autograd.grad(jax.tree.leaves(call()), arguments, given)
+    )

@@ -1,0 +1,74 @@
+"""Turns the benchmark's JSON into the tables in the docs."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+DIRECTIONS = {"forward": "Forward", "with_backward": "Forward and backward"}
+PEERS = {"torch": "torch.compile", "liger": "Liger"}
+SMALL_TARGET = 1.10  # Times XLA.
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def judged(ratio: float, target: float | None) -> str:
+    return f"{ratio:.2f}" + (" (missed)" if target and ratio > target else "")
+
+
+def _label(row: dict[str, Any]) -> str:
+    return row["name"].replace(":", " ")
+
+
+def _against_floor(rows: list[dict[str, Any]], direction: str) -> str:
+    peers = [peer for peer in PEERS if any(peer in row[direction] for row in rows)]
+
+    def line(row: dict[str, Any]) -> list[str]:
+        times = row[direction]
+        return [
+            _label(row),
+            *(f"{times[n]:.0f}" if n in times else "" for n in ("floor", "ours", "xla", *peers)),
+            f"{times['xla'] / times['ours']:.2f}",
+            judged(times["ours"] / times["floor"], times["target"]),
+            f"{times['target']:.2f}" if times["target"] else "",
+        ]
+
+    header = ["Workload", "Floor", "jax_norms", "XLA", *(PEERS[peer] for peer in peers)]
+    return table([*header, "Speed-up on XLA", "Over floor", "Target"], map(line, rows))
+
+
+def _against_xla(rows: list[dict[str, Any]]) -> str:
+    def cells(times: dict[str, float]) -> list[str]:
+        ratio = judged(times["ours"] / times["xla"], SMALL_TARGET)
+        return [f"{times['ours']:.1f}", f"{times['xla']:.1f}", ratio]
+
+    header = ["Workload", "Forward", "XLA", "Over XLA", "With backward", "XLA", "Over XLA"]
+    lines = ([_label(row), *cells(row["forward"]), *cells(row["with_backward"])] for row in rows)
+    return table(header, lines)
+
+
+def markdown(results: dict[str, Any]) -> str:
+    large = [row for row in results["workloads"] if not row["small"]]
+    small = [row for row in results["workloads"] if row["small"]]
+    parts = [
+        f"{results['device']}, JAX {results['jax']}, "
+        f"copy rate {results['copy_tb_per_s']:.2f} TB/s. Times are in microseconds."
+    ]
+    if large:
+        for direction, title in DIRECTIONS.items():
+            parts += [f"### {title}", _against_floor(large, direction)]
+    if small:
+        parts += ["### Small inputs", _against_xla(small)]
+    return "\n\n".join(parts)
+
+
+def replace_section(page: Path, name: str, text: str) -> None:
+    """Puts `text` between the page's comments `<!-- name -->` and `<!-- /name -->`."""
+    pattern = re.compile(f"(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", re.DOTALL)
+    updated, count = pattern.subn(lambda _: text + "\n", page.read_text())
+    if count != 1:
+        raise SystemExit(f"{page} has no section marked {name}")
+    page.write_text(updated)

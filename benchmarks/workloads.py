@@ -1,0 +1,91 @@
+"""The workloads that are timed, and their targets."""
+
+import dataclasses
+import fnmatch
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from benchmarks.ops import OPS, BenchmarkOp
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """An op on one shape. Targets are times over the floor: forward, and with backward."""
+
+    op_name: str
+    shape: tuple[int, ...]
+    dtype: str
+    targets: tuple[float, float] | None = None
+
+    @classmethod
+    def parse(cls, name: str, targets: tuple[float, float] | None = None) -> "Workload":
+        try:
+            op_name, sizes, dtype = name.split(":")
+            workload = cls(op_name, tuple(map(int, sizes.split("x"))), dtype, targets)
+            jnp.dtype(dtype)
+        except (TypeError, ValueError):
+            raise ValueError(f"{name!r} matches no workload, and is not op:shape:dtype") from None
+        if op_name not in OPS:
+            raise ValueError(f"{op_name!r} is not one of {', '.join(OPS)}")
+        return workload
+
+    @property
+    def name(self) -> str:
+        return f"{self.op_name}:{'x'.join(map(str, self.shape))}:{self.dtype}"
+
+    @property
+    def op(self) -> BenchmarkOp:
+        return OPS[self.op_name]
+
+    def floor_bytes(self, backward: bool) -> float:
+        passes = self.op.passes[backward]
+        if backward and self.op.scalar and self.dtype == "float16":
+            passes += self.op.passes[False]  # Its gradient needs a second read.
+        return passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+_TARGETS = {
+    "rms_norm:32768x4096:bfloat16": (1.05, 1.10),
+    "rms_norm:1048576x128:bfloat16": (1.05, 1.10),
+    "rms_norm:8192x16384:bfloat16": (1.05, 1.10),
+    "rms_norm:2048x65536:bfloat16": (1.10, 1.25),
+    "layer_norm:131072x768:bfloat16": (1.05, 1.10),
+    "layer_norm:32768x4096:bfloat16": (1.05, 1.10),
+    "layer_norm:32768x4099:bfloat16": (1.20, 1.35),
+    "layer_norm:16384x4096:float32": (1.05, 1.10),
+    "cross_entropy:16384x50257:bfloat16": (1.10, 1.25),
+    "cross_entropy:8192x131072:bfloat16": (1.05, 1.15),
+    "cross_entropy:4096x32768:float32": (1.05, 1.10),
+    "cross_entropy:262144x1000:bfloat16": (1.10, 1.15),
+    "masked_cross_entropy:8192x131072:bfloat16": (1.10, 1.15),
+}
+LARGE = [Workload.parse(name, targets) for name, targets in _TARGETS.items()]
+
+# These are bound by launch latency, so they are held against XLA rather than the floor.
+SMALL = [
+    Workload.parse(f"{op}:{rows}x{rest}")
+    for op, rest in [
+        ("rms_norm", "4096:bfloat16"),
+        ("layer_norm", "768:bfloat16"),
+        ("cross_entropy", "1000:bfloat16"),
+        ("cross_entropy", "50257:bfloat16"),
+        ("masked_cross_entropy", "32768:bfloat16"),
+    ]
+    for rows in (1, 8, 256)
+]
+
+SELECTION_HELP = (
+    "'large', 'small', a pattern such as 'rms_norm*', or any op:shape:dtype, such as "
+    "layer_norm:8192x1024:float16"
+)
+
+
+def select(patterns: Sequence[str]) -> list[Workload]:
+    def matching(pattern: str) -> list[Workload]:
+        named = {"large": LARGE, "small": SMALL}.get(pattern)
+        known = [w for w in LARGE + SMALL if fnmatch.fnmatchcase(w.name, pattern)]
+        return named or known or [Workload.parse(pattern)]
+
+    return list(dict.fromkeys(w for pattern in patterns for w in matching(pattern)))

@@ -1,0 +1,44 @@
+// Facts about the current GPU, and kernel launches.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <string>
+
+namespace jax_norms {
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // The most dynamic shared memory that one of our blocks may have.
+  int max_cluster;   // 1 where the GPU, or the code compiled for it, has no clusters.
+};
+
+Device current_device();
+
+// Why the kernels cannot run on this GPU, with the cure, or "" if they can.
+std::string diagnose_device(int ordinal);
+
+// The architectures that this module was compiled for, as CMake names them.
+const char* compiled_architectures();
+
+struct BlockShape {
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// How many blocks of `kernel` the current GPU runs at once.
+int64_t resident_blocks(const void* kernel, BlockShape block);
+
+void launch_untyped(const void* kernel, int64_t blocks, BlockShape block, cudaStream_t stream,
+                    void** arguments);
+
+template <typename... Arguments>
+void launch(void (*kernel)(Arguments...), int64_t blocks, BlockShape block, cudaStream_t stream,
+            Arguments... arguments) {
+  void* pointers[] = {&arguments...};
+  launch_untyped(reinterpret_cast<const void*>(kernel), blocks, block, stream, pointers);
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,41 @@
+// Scalar functions. Those for float use the hardware's approximations, good to about 2 ulp.
+#pragma once
+
+#include <limits>
+
+namespace jax_norms {
+
+template <typename Real>
+constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+template <typename Real>
+constexpr Real kLowest = std::numeric_limits<Real>::lowest();
+template <typename Real>
+constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
+
+__device__ inline float fast_exp(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  return result;
+}
+__device__ inline double fast_exp(double x) { return exp(x); }
+
+__device__ inline float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+__device__ inline double fast_reciprocal(double x) { return 1 / x; }
+
+template <typename Real>
+__device__ Real sigmoid(Real x) {
+  return fast_reciprocal(1 + fast_exp(-x));
+}
+
+// The quotient of finite numbers, exact where it can be, without the cost of a full division.
+template <typename Real>
+__device__ Real divide(Real numerator, Real denominator) {
+  const Real reciprocal = fast_reciprocal(denominator), guess = numerator * reciprocal;
+  return fma(fma(-guess, denominator, numerator), reciprocal, guess);
+}
+
+}  // namespace jax_norms

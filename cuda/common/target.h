@@ -1,0 +1,64 @@
+// The table of FFI targets. Each handler file adds its own.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "common/call.h"
+
+namespace jax_norms {
+
+// Takes from `scratch` what a call needs, given the shape of its first operand.
+using ScratchSizer = void (*)(Scratch& scratch, const Dims& dims, DType compute);
+
+struct Target {
+  XLA_FFI_Handler* handler;
+  ScratchSizer sizer;  // Null if the target has no scratch result.
+};
+
+inline std::map<std::string, Target>& targets() {
+  static std::map<std::string, Target> table;
+  return table;
+}
+
+// Exported programs hold a target's name, buffers, options and scratch size. A change to any of
+// those needs a new version in the name, and the old name must keep working.
+template <void (*kRun)(Call&)>
+class Register {
+ public:
+  explicit Register(const char* name, ScratchSizer sizer = nullptr) {
+    name_ = name;
+    targets()[name] = {handle, sizer};
+  }
+
+ private:
+  static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
+    namespace ffi = xla::ffi;
+    static auto* handler = ffi::Ffi::Bind()
+                               .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                               .RemainingArgs()
+                               .RemainingRets()
+                               .Attrs()
+                               .To(run, {ffi::Traits::kCmdBufferCompatible})
+                               .release();
+    return handler->Call(frame);
+  }
+
+  static xla::ffi::Error run(cudaStream_t stream, xla::ffi::RemainingArgs operands,
+                             xla::ffi::RemainingRets results, xla::ffi::Dictionary options) {
+    try {
+      Call call(stream, operands, results, options);
+      kRun(call);
+      return xla::ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return xla::ffi::Error::InvalidArgument(std::string(name_) + ": " + error.what());
+    } catch (const std::exception& error) {
+      return xla::ffi::Error::Internal(std::string(name_) + ": " + error.what());
+    }
+  }
+
+  static inline const char* name_;
+};
+
+}  // namespace jax_norms

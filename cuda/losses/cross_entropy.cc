@@ -1,0 +1,69 @@
+// The handlers of cross-entropy.
+#include "losses/cross_entropy.h"
+
+#include "common/target.h"
+
+namespace jax_norms {
+namespace {
+
+// Reads the operands and options that both directions have. Logits are [groups, rows, classes,
+// inner]; with no parameters, groups are only more rows.
+class Reader {
+ public:
+  explicit Reader(Call& call) {
+    const Buffer logits = call.operand("logits");
+    const auto [groups, rows, classes, inner] = logits.dims<4>();
+    require(classes <= kMaxWidth, "logits must have at most 2^31 - 1 classes");
+    require(inner == 1, "the classes must be on the last axis");
+    logits_dims_ = {groups, rows, classes, inner};
+    row_dims_ = {groups, rows, inner};
+    problem = {
+        .rows = groups * rows,
+        .classes = classes,
+        .inner = inner,
+        .all_classes = call.option<int64_t>("all_classes"),
+        .label_smoothing = call.option<double>("label_smoothing"),
+        .z_loss = call.option<double>("z_loss"),
+        .softcap = call.option<double>("softcap"),
+        .logits = logits.exactly(logits_dims_, logits.dtype()),
+        .labels = call.operand("labels").required().int32s(row_dims_),
+        .selected = call.operand("selected").bools(row_dims_),
+    };
+    require(problem.all_classes >= classes, "all_classes must be at least the number of classes");
+    problem.d_loss = per_row(call.operand("d_loss"));
+    problem.d_logits = call.result("d_logits").exactly(logits_dims_, problem.logits.dtype);
+    require(problem.d_loss || !problem.d_logits, "d_logits needs d_loss");
+  }
+
+  Array per_row(const Buffer& buffer) const {
+    return buffer.exactly(row_dims_, compute_dtype(problem.logits.dtype));
+  }
+
+  CrossEntropy problem;
+
+ private:
+  Dims logits_dims_, row_dims_;
+};
+
+void forward(Call& call) {
+  Reader reader(call);
+  const auto take = [&](const char* name) { return reader.per_row(call.result(name)); };
+  reader.problem.loss = take("loss");
+  reader.problem.statistics = {take("peak"), take("others"), take("picked"), take("spread")};
+  call.finish();
+  cross_entropy_forward(reader.problem, call.stream);
+}
+
+void backward(Call& call) {
+  Reader reader(call);
+  const auto take = [&](const char* name) { return reader.per_row(call.operand(name).required()); };
+  reader.problem.statistics = {take("peak"), take("others"), take("picked")};
+  call.finish();
+  if (reader.problem.d_logits) cross_entropy_backward(reader.problem, call.stream);
+}
+
+const Register<forward> kForward("jax_norms_cross_entropy_forward_v1");
+const Register<backward> kBackward("jax_norms_cross_entropy_backward_v1");
+
+}  // namespace
+}  // namespace jax_norms

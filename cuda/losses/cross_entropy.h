@@ -1,0 +1,36 @@
+// Softmax cross-entropy over the middle axis of [rows, classes, inner].
+#pragma once
+
+#include "common/array.h"
+
+namespace jax_norms {
+
+// What the loss and its gradient need of one row's capped logits z. The parts of a row that lie
+// on several devices can be merged from these.
+struct SoftmaxStatistics {
+  Array peak;    // max(z)
+  Array others;  // The sum of exp(z - peak) without the label's term, whose 1 would swamp it.
+  Array picked;  // z[label], or NaN if the label is not in the row.
+  Array spread;  // sum(peak - z) / all_classes. Computed only for label smoothing.
+};
+
+struct CrossEntropy {
+  int64_t rows, classes, inner;
+  int64_t all_classes;  // More than `classes` when this is one device's part of each row.
+  double label_smoothing, z_loss;
+  double softcap;  // 0 for none.
+  Array logits;
+  const int32_t* labels;
+  const uint8_t* selected;  // Null selects every row.
+  Array d_loss;             // The cotangent of each row's loss.
+  SoftmaxStatistics statistics;
+  Array loss, d_logits;
+};
+
+// Writes the loss, the statistics and, in the same pass, `d_logits`, each unless it is null.
+void cross_entropy_forward(const CrossEntropy& problem, cudaStream_t stream);
+
+// Writes `d_logits` from the statistics.
+void cross_entropy_backward(const CrossEntropy& problem, cudaStream_t stream);
+
+}  // namespace jax_norms

@@ -1,0 +1,179 @@
+// Cross-entropy with the classes on the last axis.
+#include "common/row_stream.cuh"
+#include "losses/softmax.cuh"
+
+namespace jax_norms {
+namespace {
+
+// One thread's work on one row.
+template <typename F>
+class RowLoss {
+ public:
+  using Real = typename F::Real;
+  using Streamer = RowStreamer<F>;
+  using Batch = typename Streamer::Batch;
+  static constexpr int kCount = Streamer::kCount;
+
+  __device__ RowLoss(const CrossEntropy& problem, const LossOptions<Real>& options,
+                     const Stream& stream)
+      : streamer(stream),
+        selected(streamer.exists && (!problem.selected || problem.selected[streamer.row])),
+        problem_(problem),
+        options_(options) {
+    if (!selected) return;
+    streamer.start(fetcher());
+    label_ = problem.labels[streamer.row];
+    if (problem.d_logits) d_loss_ = problem.d_loss.as<Real>()[streamer.row];
+  }
+
+  // The first pass. An excluded row gives zeros.
+  __device__ __forceinline__ Softmax<Real> measure(Team<Real>& team) const {
+    Softmax<Real> softmax;
+    if (selected) {
+      streamer.for_each_batch(fetcher(), [&](const Batch& batch) { accumulate(batch, softmax); });
+    }
+    softmax.raise_peak(team.template reduce<Max>(softmax.peak));
+    // One thread has the label's logit and the rest have 0, so a sum spreads it.
+    Real sums[] = {softmax.others, softmax.picked, softmax.spread};
+    team.template reduce<Sum>(sums);
+    if (!selected) return {.peak = 0};
+    return {softmax.peak, sums[0], has_label() ? sums[1] : kNaN<Real>, sums[2]};
+  }
+
+  __device__ __forceinline__ void restart() const { streamer.restart(fetcher()); }
+
+  __device__ __forceinline__ void store_gradient(const Softmax<Real>& softmax) const {
+    const SoftmaxGradient<Real> gradient = softmax.gradient(options_, d_loss_);
+    streamer.for_each_batch(fetcher(), [&](const Batch& batch) {
+      Real values[kCount];
+      streamer.read(batch, 0, problem_.logits, values);
+      Real at_label = gradient.at_label;
+      if (options_.softcap == 0) {
+#pragma unroll
+        for (Real& z : values) z = gradient.at(z);
+      } else {
+        options_.cap(values);
+#pragma unroll
+        for (Real& z : values) z = gradient.at(z) * options_.cap_slope(z);
+        at_label *= options_.cap_slope(softmax.picked);
+      }
+      if (has_label()) {
+        streamer.at_column(batch, label_, values, [&](Real& value) { value = at_label; });
+      }
+      batch.run.store(problem_.d_logits, values);
+    });
+  }
+
+  const Streamer streamer;
+  const bool selected;
+
+ private:
+  __device__ auto fetcher() const {
+    return [this](const Batch& batch) { streamer.fetch(batch, 0, problem_.logits); };
+  }
+
+  __device__ bool has_label() const { return label_ < static_cast<uint32_t>(problem_.classes); }
+
+  __device__ __forceinline__ void accumulate(const Batch& batch, Softmax<Real>& softmax) const {
+    Real z[kCount];
+    streamer.read(batch, 0, problem_.logits, z);
+    options_.cap(z);
+    batch.run.fill_outside(z, -kInfinity<Real>);
+    softmax.raise_peak(fmax(softmax.peak, fold<Max, kCount>([&](int i) { return z[i]; })));
+    if (options_.smoothing != 0) {
+      softmax.spread += fold<Sum, kCount>([&](int i) {
+        return batch.run.has(i) ? (softmax.peak - z[i]) * options_.class_share : 0;
+      });
+      softmax.seen += __popc(batch.run.mask) * options_.class_share;
+    }
+    if (has_label()) {
+      streamer.at_column(batch, label_, z, [&](Real& value) {
+        softmax.picked = value;
+        value = -kInfinity<Real>;
+      });
+    }
+    softmax.others += fold<Sum, kCount>([&](int i) { return fast_exp(z[i] - softmax.peak); });
+  }
+
+  const CrossEntropy& problem_;
+  const LossOptions<Real>& options_;
+  uint32_t label_ = 0;  // Negative labels wrap, and so fail the same test as large ones.
+  Real d_loss_ = 0;
+};
+
+template <typename F>
+constexpr int kMinBlocks = F::kChunk == 2 ? 1 : 2;
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
+    cross_entropy_forward_kernel(const __grid_constant__ CrossEntropy problem,
+                                 const __grid_constant__ LossOptions<typename F::Real> options,
+                                 const __grid_constant__ Stream stream) {
+  using Real = typename F::Real;
+  const RowLoss<F> row(problem, options, stream);
+  Softmax<Real> softmax = {.peak = 0};
+  // Teams that share a warp must reduce together, even if some have no row to read.
+  if (row.selected || stream.team.threads < kWarp) {
+    Team<Real> team(stream.team, row.streamer.place.block);
+    softmax = row.measure(team);
+  }
+  if (problem.d_logits && row.selected) {
+    row.restart();
+    row.store_gradient(softmax);
+  } else if (problem.d_logits) {
+    row.streamer.store_zeros(problem.d_logits);
+  }
+  if (row.streamer.exists && row.streamer.place.leads()) {
+    softmax.store(problem.statistics, row.streamer.row);
+    if (problem.loss) {
+      problem.loss.as<Real>()[row.streamer.row] = row.selected ? softmax.loss(options) : 0;
+    }
+  }
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
+    cross_entropy_backward_kernel(const __grid_constant__ CrossEntropy problem,
+                                  const __grid_constant__ LossOptions<typename F::Real> options,
+                                  const __grid_constant__ Stream stream) {
+  const RowLoss<F> row(problem, options, stream);
+  if (row.selected) {
+    row.store_gradient(Softmax<typename F::Real>::load(problem.statistics, row.streamer.row));
+  } else {
+    row.streamer.store_zeros(problem.d_logits);
+  }
+}
+
+template <typename F, typename Kernel>
+void run(Kernel kernel, const CrossEntropy& problem, StreamChoices choices, bool reduces_rows,
+         cudaStream_t stream) {
+  const Stream plan = plan_stream(problem.rows, problem.classes, choices,
+                                  {.chunk = F::kChunk,
+                                   .arrays = 1,
+                                   .reduces_rows = reduces_rows,
+                                   .revisits = reduces_rows && problem.d_logits});
+  launch(kernel, plan.blocks(), plan.block(), stream, problem,
+         LossOptions<typename F::Real>(problem), plan);
+}
+
+}  // namespace
+
+void cross_entropy_forward(const CrossEntropy& problem, cudaStream_t stream) {
+  const StreamChoices choices =
+      problem.d_logits
+          ? tuned("cross_entropy_fused", {.batches = 4, .max_block = 256, .stages = 2})
+          : tuned("cross_entropy_forward", {.batches = 8, .max_block = 256, .stages = 2});
+  with_format(chunk_size({problem.logits}), [&]<typename F>(F) {
+    run<F>(cross_entropy_forward_kernel<F>, problem, choices, true, stream);
+  });
+}
+
+void cross_entropy_backward(const CrossEntropy& problem, cudaStream_t stream) {
+  const StreamChoices choices =
+      tuned("cross_entropy_backward", {.batches = 2, .max_block = 128, .stages = 2});
+  with_format(chunk_size({problem.logits}), [&]<typename F>(F) {
+    run<F>(cross_entropy_backward_kernel<F>, problem, choices, false, stream);
+  });
+}
+
+}  // namespace jax_norms

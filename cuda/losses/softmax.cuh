@@ -1,0 +1,93 @@
+// The arithmetic of cross-entropy for one row, apart from how its logits are laid out.
+#pragma once
+
+#include "common/team.cuh"
+#include "losses/cross_entropy.h"
+
+namespace jax_norms {
+
+// The options, in the precision of the arithmetic.
+template <typename Real>
+struct LossOptions {
+  Real smoothing, z_loss, softcap, inverse_softcap;
+  Real class_share;  // 1 / all_classes
+
+  explicit LossOptions(const CrossEntropy& problem)
+      : smoothing(problem.label_smoothing),
+        z_loss(problem.z_loss),
+        softcap(problem.softcap),
+        inverse_softcap(problem.softcap > 0 ? 1 / problem.softcap : 0),
+        class_share(1.0 / problem.all_classes) {}
+
+  template <int kCount>
+  __device__ __forceinline__ void cap(Real (&logits)[kCount]) const {
+    if (softcap == 0) return;
+#pragma unroll
+    for (Real& logit : logits) logit = softcap * tanh(logit * inverse_softcap);
+  }
+
+  // The derivative of `cap`, from its result.
+  __device__ Real cap_slope(Real z) const {
+    return (softcap - z) * inverse_softcap * ((softcap + z) * inverse_softcap);
+  }
+};
+
+// d_z = factor * exp(z - peak) - uniform, except at the label.
+template <typename Real>
+struct SoftmaxGradient {
+  Real peak, factor, uniform, at_label;
+
+  __device__ Real at(Real z) const { return fma(factor, fast_exp(z - peak), -uniform); }
+};
+
+// One row of SoftmaxStatistics, or its running value over the logits seen so far.
+template <typename Real>
+struct Softmax {
+  Real peak = kLowest<Real>;  // Finite, so that leading -inf logits do not give inf - inf.
+  Real others = 0, picked = 0, spread = 0;
+  Real seen = 0;  // The share of all classes that `spread` covers.
+
+  __device__ static Softmax load(const SoftmaxStatistics& from, int64_t row) {
+    return {from.peak.as<Real>()[row], from.others.as<Real>()[row], from.picked.as<Real>()[row]};
+  }
+
+  __device__ void store(const SoftmaxStatistics& to, int64_t row) const {
+    if (to.peak) to.peak.as<Real>()[row] = peak;
+    if (to.others) to.others.as<Real>()[row] = others;
+    if (to.picked) to.picked.as<Real>()[row] = picked;
+    if (to.spread) to.spread.as<Real>()[row] = spread;
+  }
+
+  // Restates the sums against a peak that is at least the present one.
+  __device__ __forceinline__ void raise_peak(Real higher) {
+    others *= fast_exp(peak - higher);
+    if (seen > 0) spread = fma(seen, higher - peak, spread);
+    peak = higher;
+  }
+
+  __device__ Real log_sum() const {
+    return picked == peak ? log1p(others) : log(others + fast_exp(picked - peak));
+  }
+
+  __device__ Real loss(const LossOptions<Real>& options) const {
+    const Real log_total = log_sum();
+    Real result = log_total;
+    if (options.smoothing != 1) result += (1 - options.smoothing) * (peak - picked);
+    if (options.smoothing != 0) result += options.smoothing * spread;
+    if (options.z_loss != 0) result += options.z_loss * (peak + log_total) * (peak + log_total);
+    return result;
+  }
+
+  __device__ SoftmaxGradient<Real> gradient(const LossOptions<Real>& options, Real d_loss) const {
+    const Real label_term = fast_exp(picked - peak);
+    const Real inverse_total = fast_reciprocal(others + label_term);
+    const Real z_slope = options.z_loss != 0 ? 2 * options.z_loss * (peak + log_sum()) : 0;
+    const Real uniform = options.smoothing * options.class_share;
+    // Written with `others`, since the label's probability less 1 would cancel.
+    const Real at_label =
+        (label_term * z_slope - others) * inverse_total + (options.smoothing - uniform);
+    return {peak, d_loss * (1 + z_slope) * inverse_total, d_loss * uniform, d_loss * at_label};
+  }
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,48 @@
+// Means and variances without cancellation.
+#pragma once
+
+#include "common/team.cuh"
+
+namespace jax_norms {
+
+// The mean is `pivot + offset`, left unadded: next to a large mean, rounding their sum would cost
+// more than the spread of the data. RMS norm has both at 0.
+template <typename Real>
+struct alignas(4 * sizeof(Real)) Moments {
+  Real count, pivot, offset;
+  Real squares;  // The sum of squared distances from the mean.
+
+  // From the sums of `value - pivot` and of its square. The pivot must be near the mean.
+  __device__ static Moments around(Real pivot, Real count, Real sum, Real sum_of_squares) {
+    const Real offset = count > 0 ? divide(sum, count) : 0;
+    const Real squares = fma(-offset, sum, sum_of_squares);
+    return {count, pivot, offset, squares < 0 ? 0 : squares};
+  }
+
+  __device__ Real inverse_deviation(Real epsilon) const {
+    return rsqrt(fma(squares, fast_reciprocal(count), epsilon));
+  }
+};
+
+// Merges the moments of parts. `for_each_part(f)` calls `f` on each part that this thread has, and
+// `sum(values)` adds an array across the threads that have the others.
+template <typename Real, typename ForEachPart, typename SumAcross>
+__device__ __forceinline__ Moments<Real> merge_moments(ForEachPart for_each_part, SumAcross sum) {
+  Real first[2] = {};
+  for_each_part([&](const Moments<Real>& part) {
+    first[0] += part.count;
+    first[1] += part.count * (part.pivot + part.offset);
+  });
+  sum(first);
+  const Real count = first[0], pivot = count > 0 ? first[1] * fast_reciprocal(count) : 0;
+  Real second[2] = {};
+  for_each_part([&](const Moments<Real>& part) {
+    const Real distance = (part.pivot - pivot) + part.offset;
+    second[0] += part.count * distance;
+    second[1] += fma(part.count * distance, distance, part.squares);
+  });
+  sum(second);
+  return Moments<Real>::around(pivot, count, second[0], second[1]);
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,70 @@
+// The handlers of layer and RMS norm over the last axis.
+#include "norms/row_norm.h"
+
+#include "common/target.h"
+#include "norms/norm_call.h"
+
+namespace jax_norms {
+namespace {
+
+RowsShape rows_shape(const Dims& dims) { return {dims.at(0), dims.at(1), dims.at(2)}; }
+
+void forward(Call& call) {
+  const Buffer x = call.operand("x");
+  const auto [groups, rows, width] = x.dims<3>();
+  const Dims dims = {groups, rows, width};
+  const DType compute = compute_dtype(x.dtype());
+  RowNormForward norm = {
+      .shape = rows_shape(dims),
+      .centered = call.option<bool>("centered"),
+      .epsilon = take_epsilon(call),
+      .x = x.computed_in(dims, compute),
+      .residual = call.operand("residual").computed_in(dims, compute),
+      .y = call.result("y").computed_in(dims, compute),
+  };
+  norm.affine = take_affine(call, groups, width, compute);
+  const DType promoted = norm.residual.dtype == norm.x.dtype ? norm.x.dtype : compute;
+  norm.total = call.result("total").exactly(dims, promoted);
+  require(norm.residual || !norm.total, "total needs a residual");
+  norm.statistics = take_statistics_results(call, {groups, rows}, compute);
+  const Scratch scratch = call.result("scratch").scratch();
+  call.finish();
+  row_norm_forward(norm, scratch, call.stream);
+}
+
+void backward(Call& call) {
+  const Buffer x = call.operand("x");
+  const auto [groups, rows, width] = x.dims<3>();
+  const Dims dims = {groups, rows, width};
+  const DType compute = compute_dtype(x.dtype());
+  const bool centered = call.option<bool>("centered");
+  const RowNormBackward norm = {
+      .shape = rows_shape(dims),
+      .centered = centered,
+      .affine = take_affine(call, groups, width, compute),
+      .statistics = take_statistics_operands(call, {groups, rows}, compute, centered),
+      .x = x.computed_in(dims, compute),
+      .d_y = call.operand("d_y").required().computed_in(dims, compute),
+      .d_total = call.operand("d_total").computed_in(dims, compute),
+      .d_x = call.result("d_x").computed_in(dims, compute),
+      .d_residual = call.result("d_residual").computed_in(dims, compute),
+      .d_scale = call.result("d_scale").exactly({groups, width}, compute),
+      .d_bias = call.result("d_bias").exactly({groups, width}, compute),
+  };
+  const Scratch scratch = call.result("scratch").scratch();
+  call.finish();
+  row_norm_backward(norm, scratch, call.stream);
+}
+
+template <typename Layout>
+void size_scratch(Scratch& scratch, const Dims& dims, DType compute) {
+  Layout(scratch, rows_shape(dims), compute);
+}
+
+const Register<forward> kForward("jax_norms_row_norm_forward_v1",
+                                 size_scratch<RowNormForwardScratch>);
+const Register<backward> kBackward("jax_norms_row_norm_backward_v1",
+                                   size_scratch<RowNormBackwardScratch>);
+
+}  // namespace
+}  // namespace jax_norms

@@ -1,0 +1,8 @@
+"""`python -m jax_norms`: reports on this installation and checks each op."""
+
+import sys
+
+from jax_norms._src.diagnosis import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Loads the compiled module, registers its FFI targets and calls them."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_MODULE = "jax_norms._native"
+
+
+def _explain_missing_module() -> str:
+    if sys.platform != "linux":
+        return f"jax_norms has no CUDA kernels on {sys.platform}: they need Linux"
+    root = Path(__file__).parents[3]
+    if (root / "CMakeLists.txt").exists():
+        return (
+            f"jax_norms was imported from the source folder {root}, which has no compiled module. "
+            "Start Python in another folder, or install with `pip install -e .`"
+        )
+    return "this installation of jax_norms has no compiled module. Reinstall it"
+
+
+def _load() -> tuple[ModuleType | None, str | None]:
+    try:
+        module = importlib.import_module(_MODULE)
+    except ModuleNotFoundError:
+        return None, _explain_missing_module()
+    except ImportError as error:
+        return None, f"the compiled module does not load ({error}). Reinstall jax_norms"
+    for name, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return module, None
+
+
+native, _load_problem = _load()
+
+
+def cuda_devices() -> list[Any]:
+    """This process's NVIDIA GPUs, as far as JAX can use them."""
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def kernel_problem() -> str | None:
+    """Why a program lowered for CUDA could not use the kernels, with the cure, or None."""
+    if native is None:
+        return _load_problem
+    problems = (native.diagnose_device(device.local_hardware_id) for device in cuda_devices())
+    return next(filter(None, problems), None)
+
+
+def call_target(
+    target: str,
+    operands: Sequence[jax.Array | None],
+    results: Mapping[str, jax.ShapeDtypeStruct | None],
+    *,
+    aliases: Mapping[int, int] | None = None,
+    **options: bool | int | float,
+) -> dict[str, jax.Array]:
+    """Makes one custom call. None stands for an absent operand or a result nobody needs."""
+    assert native is not None and operands[0] is not None
+    absent = jax.ShapeDtypeStruct((0,), jnp.float32)
+    types = [absent if result is None else result for result in results.values()]
+    scratch = native.scratch_bytes(target, operands[0].shape, operands[0].dtype == jnp.float64)
+    if scratch is not None:
+        types.append(jax.ShapeDtypeStruct((scratch,), jnp.uint8))
+    arrays = [np.zeros(absent.shape, absent.dtype) if x is None else x for x in operands]
+    # NumPy scalars keep their 64 bits whether or not JAX has them enabled.
+    attributes = {name: np.asarray(value)[()] for name, value in options.items()}
+    call = jax.ffi.ffi_call(target, types, input_output_aliases=dict(aliases or {}))
+    outputs = zip(results, call(*arrays, **attributes), strict=False)
+    return {name: output for name, output in outputs if results[name] is not None}

@@ -1,0 +1,74 @@
+"""Frames: the role that each array axis plays for a kernel.
+
+Every operand and result of a kernel has the rank of its frame, with size 1 on the axes that it
+does not span. So references are plain broadcasting code, and axes are merged only on the device
+that runs the kernel, after sharding has been decided.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+GROUPS = "groups"
+"""Independent problems, each with its own parameters. Every operand and result spans them."""
+
+ROWS = "rows"
+"""Items that share parameters."""
+
+INNER = "inner"
+"""Like rows, but after the reduced axes in memory."""
+
+Dims = tuple[str, ...]
+"""The roles that an array spans, in the order of the kernel's buffer."""
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    roles: tuple[str, ...]
+
+    @classmethod
+    def around(cls, rank: int, axes: Sequence[int], role: str) -> "Frame":
+        """The frame in which `axes` have `role`, and the others are rows or inner."""
+        return cls(
+            tuple(
+                role if axis in axes else INNER if axis > max(axes) else ROWS
+                for axis in range(rank)
+            )
+        )
+
+    def axes(self, *roles: str) -> tuple[int, ...]:
+        """The axes with these roles, role by role."""
+        return tuple(axis for role in roles for axis, own in enumerate(self.roles) if own == role)
+
+    def size(self, shape: Shape, *roles: str) -> int:
+        return math.prod(shape[axis] for axis in self.axes(*roles))
+
+    def shape_of(self, dims: Dims, full: Shape) -> Shape:
+        """The shape of an array that spans `dims` of a frame whose shape is `full`."""
+        return tuple(
+            size if role in dims else 1 for role, size in zip(self.roles, full, strict=True)
+        )
+
+    def insert(self, axis: int, role: str) -> "Frame":
+        return Frame((*self.roles[:axis], role, *self.roles[axis:]))
+
+    def flat_shape(self, dims: Dims, shape: Shape) -> Shape:
+        return tuple(self.size(shape, role) for role in dims)
+
+    def flatten(self, array: jax.Array, dims: Dims) -> jax.Array:
+        """Gives `array` one axis for each of `dims`. It is free if the roles are in that order."""
+        return array.transpose(self._order(dims)).reshape(self.flat_shape(dims, array.shape))
+
+    def unflatten(self, array: jax.Array, dims: Dims, shape: Shape) -> jax.Array:
+        order = self._order(dims)
+        array = array.reshape([shape[axis] for axis in order])
+        return jnp.moveaxis(array, range(len(order)), order)
+
+    def _order(self, dims: Dims) -> tuple[int, ...]:
+        spanned = self.axes(*dims)
+        return (*spanned, *(axis for axis in range(len(self.roles)) if axis not in spanned))

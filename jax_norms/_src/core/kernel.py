@@ -1,0 +1,119 @@
+"""What an op declares about a kernel, and one call of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core import sharding
+from jax_norms._src.core.frame import GROUPS, ROWS, Dims, Frame, Shape
+
+Arrays = dict[str, jax.Array]
+Types = dict[str, jax.ShapeDtypeStruct]
+Implementation = Literal["cuda", "xla"] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """One direction of an op.
+
+    Attributes:
+      name: The primitive's name.
+      operands: What each operand spans. The first spans the whole frame; others may be absent.
+        One that does not span rows is a parameter, and may have size 1 on axes of groups.
+      results: What each result spans. One that does not span rows is a sum over them.
+      whole: Roles that one device must hold entirely.
+      reference: `(frame, options, **operands) -> results` in `jax.numpy`. It defines shapes,
+        dtypes, higher derivatives and the lowering off CUDA.
+      launch: `(options, operands, result types) -> results` as a custom call. Arrays have one
+        axis for each role, and only the results that are needed have a type.
+    """
+
+    name: str
+    operands: Mapping[str, Dims]
+    results: Mapping[str, Dims]
+    whole: Dims
+    reference: Callable[..., Arrays]
+    launch: Callable[[Any, Arrays, Types], Arrays]
+
+    @property
+    def main(self) -> str:
+        return next(iter(self.operands))
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Everything static about one use of a kernel: the only parameter of its primitive."""
+
+    kernel: Kernel = dataclasses.field(repr=False)
+    frame: Frame
+    options: Hashable
+    given: tuple[str, ...]
+    wanted: tuple[str, ...]
+    implementation: Implementation
+
+    @property
+    def operand_dims(self) -> list[Dims]:
+        return [self.kernel.operands[name] for name in self.given]
+
+    @property
+    def result_dims(self) -> list[Dims]:
+        return [self.kernel.results[name] for name in self.wanted]
+
+    def named(self, operands: tuple[jax.Array, ...]) -> Arrays:
+        return dict(zip(self.given, operands, strict=True))
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        results = _all_results(dataclasses.replace(self, wanted=()), *operands)
+        return [results[name] for name in self.wanted]
+
+    def launch(self, *operands: jax.Array) -> list[jax.Array]:
+        """Runs the kernel on what one device holds."""
+        frame, full = self._launch_frame(operands), operands[0].shape
+        local_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        results = jax.eval_shape(self.reference, *local_types)
+        flat = {
+            name: frame.flatten(_spread_unless_shared(frame, x, dims, full), dims)
+            for name, x, dims in zip(self.given, operands, self.operand_dims, strict=True)
+        }
+        described = list(zip(self.wanted, results, self.result_dims, strict=True))
+        types = {
+            name: jax.ShapeDtypeStruct(frame.flat_shape(dims, result.shape), result.dtype)
+            for name, result, dims in described
+        }
+        outputs = self.kernel.launch(self.options, flat, types)
+        return [frame.unflatten(outputs[name], dims, x.shape) for name, x, dims in described]
+
+    def _launch_frame(self, operands: tuple[jax.Array, ...]) -> Frame:
+        """Groups that share their parameters and need no sums are only more rows."""
+        parameters = [x for x, d in zip(operands, self.operand_dims, strict=True) if ROWS not in d]
+        shared = all(self.frame.size(x.shape, GROUPS) == 1 for x in parameters)
+        if shared and all(ROWS in dims for dims in self.result_dims):
+            return Frame(tuple(ROWS if role == GROUPS else role for role in self.frame.roles))
+        return self.frame
+
+
+def _spread_unless_shared(frame: Frame, array: jax.Array, dims: Dims, full: Shape) -> jax.Array:
+    """Kernels take one parameter for all groups, or one for each."""
+    if ROWS in dims or frame.size(array.shape, GROUPS) == 1:
+        return array
+    return jnp.broadcast_to(array, frame.shape_of(dims, full))
+
+
+# Under jit, the many rules that need the reference share one trace of it.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _all_results(call: Call, *operands: jax.Array) -> Arrays:
+    # With parameters at full size, each group gets its own gradient.
+    spread = tuple(
+        sharding.broadcast_like(x, operands[0], call.frame, dims)
+        for x, dims in zip(operands, call.operand_dims, strict=True)
+    )
+    return call.kernel.reference(call.frame, call.options, **call.named(spread))
+
+
+def available_results(call: Call, *operands: jax.Array) -> set[str]:
+    """The names of the results that the kernel has for these operands and options."""
+    return set(_all_results.eval_shape(dataclasses.replace(call, wanted=()), *operands))

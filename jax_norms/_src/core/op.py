@@ -1,0 +1,148 @@
+"""Joins a forward and a backward kernel into a differentiable function.
+
+Kernels are joined by name: `d_y` is the cotangent of `y`, and a backward operand that shares its
+name with a forward operand or result is saved for it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jax_norms._src.core import sharding
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays, Implementation, Kernel
+from jax_norms._src.core.primitive import bind
+
+
+def present(arrays: Mapping[str, jax.Array | None]) -> Arrays:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def pull_back(function: Callable[..., jax.Array], cotangent: jax.Array, **primals: Any) -> Arrays:
+    """The gradients of `function(**primals)`, named `d_<primal>`, for a backward reference."""
+    (gradients,) = jax.vjp(lambda arrays: function(**arrays), present(primals))[1](cotangent)
+    return {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+
+def _split(primals: Mapping[str, Any]) -> tuple[Arrays, dict[str, None]]:
+    """The values that a forward rule got, and which need gradients, as a pytree of no leaves."""
+    values = {name: primal.value for name, primal in primals.items()}
+    return values, dict.fromkeys(name for name, primal in primals.items() if primal.perturbed)
+
+
+def _dense(cotangent: Any) -> jax.Array:
+    if isinstance(cotangent, SymbolicZero):
+        return jax.interpreters.ad.zeros_like_aval(cotangent.aval)
+    return cotangent
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A function with a kernel for each direction.
+
+    Attributes:
+      outputs: The differentiable results of `forward`. All but the first may be absent.
+      saved_as: Results that the backward kernel takes under another name, when they exist.
+    """
+
+    forward: Kernel
+    backward: Kernel
+    outputs: tuple[str, ...]
+    saved_as: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __call__(
+        self,
+        frame: Frame,
+        options: Hashable,
+        implementation: Implementation,
+        **operands: jax.Array | None,
+    ) -> Arrays:
+        if implementation == "xla":
+            return self._outputs(self.forward.reference(frame, options, **present(operands)))
+        names = list(present(operands))
+
+        def run(kernel: Kernel, arrays: Arrays, wanted: Iterable[str]) -> Arrays:
+            return bind(kernel, frame, options, implementation, arrays, wanted)
+
+        @jax.custom_vjp
+        def op(arrays: Arrays) -> Arrays:
+            return run(self.forward, arrays, self.outputs)
+
+        def forward(primals: Mapping[str, Any]) -> tuple[Arrays, Any]:
+            arrays, perturbed = _split(primals)
+            results = run(self.forward, arrays, [*self.outputs, *self.backward.operands])
+            renamed = {new: results[old] for old, new in self.saved_as.items() if old in results}
+            known = arrays | results | renamed
+            saved = {name: known[name] for name in self.backward.operands if name in known}
+            return self._outputs(results), (saved, perturbed)
+
+        def backward(residuals: Any, cotangents: Arrays) -> tuple[dict[str, jax.Array | None]]:
+            saved, perturbed = residuals
+            given = {
+                f"d_{name}": _dense(cotangent)
+                for name, cotangent in cotangents.items()
+                if name == self.outputs[0] or not isinstance(cotangent, SymbolicZero)
+            }
+            gradients = run(self.backward, saved | given, [f"d_{name}" for name in perturbed])
+            return ({name: gradients.get(f"d_{name}") for name in names},)
+
+        op.defvjp(forward, backward, symbolic_zeros=True)
+        return op(self._aligned(frame, operands))
+
+    def total(
+        self,
+        frame: Frame,
+        options: Hashable,
+        implementation: Implementation,
+        factor: jax.Array,
+        **operands: jax.Array | None,
+    ) -> jax.Array:
+        """`sum(factor * loss)`, for a forward kernel that takes `d_loss` and writes gradients.
+
+        A scalar's gradient is known up to one number, so the forward pass can write it while it
+        has the data. XLA removes the product with that number when it is the constant 1.
+        """
+        main = present(operands)[self.forward.main]
+        # A float16 gradient would underflow before a loss scale could multiply it.
+        narrow = any(array.dtype == jnp.float16 for array in present(operands).values())
+        if implementation == "xla" or narrow or main.size == 0:
+            return jnp.sum(factor * self(frame, options, implementation, **operands)["loss"])
+        names = [*present(operands), "d_loss"]
+
+        def run(arrays: Arrays, gradients: Iterable[str]) -> tuple[jax.Array, Arrays]:
+            wanted = ["loss", *(f"d_{name}" for name in gradients)]
+            given = {n: x for n, x in arrays.items() if n != "d_loss" or len(wanted) > 1}
+            results = bind(self.forward, frame, options, implementation, given, wanted)
+            return jnp.sum(arrays["d_loss"] * results["loss"]), results
+
+        @jax.custom_vjp
+        def op(arrays: Arrays) -> jax.Array:
+            return run(arrays, [])[0]
+
+        def forward(primals: Mapping[str, Any]) -> tuple[jax.Array, Arrays]:
+            arrays, perturbed = _split(primals)
+            total, results = run(arrays, perturbed)
+            results["d_d_loss"] = results["loss"]
+            return total, {name: results[f"d_{name}"] for name in perturbed}
+
+        def backward(gradients: Arrays, cotangent: Any) -> tuple[dict[str, jax.Array | None]]:
+            scale = _dense(cotangent)
+            scaled = {
+                n: (g.astype(scale.dtype) * scale).astype(g.dtype) for n, g in gradients.items()
+            }
+            return ({name: scaled.get(name) for name in names},)
+
+        op.defvjp(forward, backward, symbolic_zeros=True)
+        factor = jax.lax.broadcast_to_rank(factor, main.ndim)
+        d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
+        return op(self._aligned(frame, operands | {"d_loss": d_loss}))
+
+    def _outputs(self, results: Arrays) -> Arrays:
+        return {name: results[name] for name in self.outputs if name in results}
+
+    def _aligned(self, frame: Frame, operands: Mapping[str, jax.Array | None]) -> Arrays:
+        return sharding.align(frame, self.forward.whole, self.forward.main, present(operands))

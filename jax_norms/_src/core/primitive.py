@@ -1,0 +1,142 @@
+"""The JAX primitive of a kernel, with the rules that all kernels share."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+
+from jax_norms._src.core import extension, partitioning, private_jax
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, available_results
+
+
+def bind(
+    kernel: Kernel,
+    frame: Frame,
+    options: Hashable,
+    implementation: Implementation,
+    operands: Mapping[str, jax.Array],
+    wanted: Iterable[str],
+) -> Arrays:
+    """Applies the kernel's primitive, and returns those of the `wanted` results that it has."""
+    given = tuple(name for name in kernel.operands if name in operands)
+    arrays = [operands[name] for name in given]
+    call = Call(kernel, frame, options, given, (), implementation)
+    names = available_results(call, *arrays).intersection(wanted)
+    call = dataclasses.replace(call, wanted=tuple(n for n in kernel.results if n in names))
+    return dict(zip(call.wanted, _bind(call, arrays), strict=True))
+
+
+def _bind(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    return _primitive(call.kernel.name).bind(*operands, call=call)
+
+
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[primitive] = _jvp
+    batching.fancy_primitive_batchers[primitive] = _batch
+    partial_eval.dce_rules[primitive] = _drop_unused_results
+    mlir.register_lowering(primitive, _lower_elsewhere)
+    mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
+    private_jax.lower_with_devices(primitive)
+    return primitive
+
+
+def _abstract_eval(*operands: Any, call: Call) -> Sequence[Any]:
+    return jax.make_jaxpr(call.reference)(*operands).out_avals
+
+
+def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    """Reached only by second and higher derivatives, which come from the reference."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def reference(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        return call.reference(*(moved.get(i, operand) for i, operand in enumerate(operands)))
+
+    _, result_tangents = jax.jvp(reference, ({i: operands[i] for i in moving},), (moving,))
+    return _bind(call, operands), result_tangents
+
+
+def _batch(
+    mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[jax.Array], list[int | None]]:
+    """Adds the mapped axis to the frame, so that any `vmap` is still one launch."""
+    if all(axis is None for axis in axes):
+        return _bind(call, operands), [None] * len(call.wanted)
+    differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
+    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else GROUPS
+    # Leaving the largest operand's axis where it lies often saves a transpose.
+    position = axes[0] or 0
+
+    def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
+        if axis is None and ROWS not in dims:
+            return jnp.expand_dims(operand, position)
+        at_front = batching.bdim_at_front(operand, axis, mapped.size, mapped.explicit_mesh_axis)
+        return jnp.moveaxis(at_front, 0, position)
+
+    placed = list(map(place, operands, axes, call.operand_dims))
+    results = _bind(dataclasses.replace(call, frame=call.frame.insert(position, role)), placed)
+    return results, [position] * len(results)
+
+
+def _drop_unused_results(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
+    if not any(used):
+        return [False] * len(equation.invars), None
+
+    def keep(items: Sequence[Any]) -> list[Any]:
+        return [item for item, is_used in zip(items, used, strict=True) if is_used]
+
+    call = equation.params["call"]
+    call = dataclasses.replace(call, wanted=tuple(keep(call.wanted)))
+    pruned = equation.replace(outvars=keep(equation.outvars), params={"call": call})
+    return [True] * len(equation.invars), pruned
+
+
+def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    if call.implementation == "cuda":
+        platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
+        raise _refusal(
+            call,
+            f"the computation is being lowered for {platforms}, not for an NVIDIA GPU. "
+            "`python -m jax_norms` shows what this machine has",
+        )
+    return mlir.lower_fun(call.reference)(ctx, *operands)
+
+
+def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    main: Any = ctx.avals_in[0]
+    problem = extension.kernel_problem()
+    if not all(isinstance(size, int) for size in main.shape):
+        problem = "the kernels need static shapes, and this export has symbolic ones"
+    function: partitioning.Function = call.reference
+    if problem is None and main.size > 0:  # An empty batch leaves nothing for a kernel to do.
+        try:
+            function = partitioning.partitioned(ctx, call)
+        except partitioning.CannotPartitionError as error:
+            problem = str(error)
+    if problem is not None:
+        if call.implementation == "cuda":
+            raise _refusal(call, problem)
+        _warn_once(problem)
+    return mlir.lower_fun(function)(ctx, *operands)
+
+
+def _refusal(call: Call, problem: str) -> RuntimeError:
+    return RuntimeError(f"{call.kernel.name}: implementation='cuda' cannot run, because {problem}.")
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    message = f"jax_norms is using XLA in place of its CUDA kernels, because {problem}."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,116 @@
+"""Says what is installed and whether the kernels run, and checks each op against its reference."""
+
+import argparse
+import functools
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_norms
+from jax_norms._src.core import extension
+from jax_norms._src.core.kernel import Implementation
+
+_TOLERANCE = 1e-4  # Of the largest value, in float32.
+
+
+def why_kernels_cannot_run() -> str | None:
+    """What keeps this process from running the kernels, with the cure, or None."""
+    if extension.native is None or extension.cuda_devices():
+        return extension.kernel_problem()
+    if not shutil.which("nvidia-smi"):
+        return "this machine has no NVIDIA GPU or no NVIDIA driver (nvidia-smi was not found)"
+    if not _cuda_plugins():
+        return 'JAX\'s CUDA plugin is not installed. Run `pip install "jax[cuda13]"`'
+    return extension.native.diagnose_device(0) or (
+        "JAX has a CUDA plugin but does not use it. Check JAX_PLATFORMS, and that the plugin's "
+        "version is that of jaxlib"
+    )
+
+
+def _cuda_plugins() -> list[str]:
+    names = ("jax-cuda12-plugin", "jax-cuda13-plugin")
+    return [f"{n} {d.version}" for n in names for d in importlib.metadata.distributions(name=n)]
+
+
+def _facts() -> dict[str, str]:
+    native, device = extension.native, jax.local_devices()[0]
+    capability = f" (compute capability {device.compute_capability})" if _is_gpu(device) else ""
+    module = "missing"
+    if native is not None:
+        cuda = f"{native.cuda_version // 1000}.{native.cuda_version % 1000 // 10}"
+        module = f"CUDA {cuda}, architectures {native.architectures}"
+    return {
+        "jax_norms": jax_norms.__version__,
+        "Python": platform.python_version(),
+        "JAX": f"{jax.__version__}, jaxlib {importlib.metadata.version('jaxlib')}",
+        "CUDA plugin": ", ".join(_cuda_plugins()) or "none",
+        "Devices": f"{jax.local_device_count()} x {device.device_kind}{capability}",
+        "Module": module,
+    }
+
+
+def _is_gpu(device: Any) -> bool:
+    return device in extension.cuda_devices()
+
+
+def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
+    """For each op, the arguments to differentiate and the others."""
+    random = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        return random.standard_normal(shape, np.float32)
+
+    x, scale, bias = normal(4, 33, 264), normal(264), normal(264)
+    labels, mask = random.integers(264, size=(4, 33)), normal(4, 33) > 0
+    return {
+        "layer_norm": ((x, scale, bias), {}),
+        "rms_norm": ((x, scale), {}),
+        "cross_entropy": ((x,), {"labels": labels}),
+        "masked_cross_entropy": ((x,), {"labels": labels, "mask": mask}),
+    }
+
+
+def _largest_error(
+    op: Callable[..., Any], arguments: Sequence[np.ndarray], implementation: Implementation
+) -> float:
+    """The largest relative difference from the reference, in the results and the gradients."""
+
+    def run(implementation: Implementation, *arguments: Any) -> list[jax.Array]:
+        results, pull_back = jax.vjp(
+            functools.partial(op, implementation=implementation), *arguments
+        )
+        return jax.tree.leaves((results, pull_back(jax.tree.map(jnp.cos, results))))
+
+    ours, theirs = (jax.jit(run, static_argnums=0)(i, *arguments) for i in (implementation, "xla"))
+    pairs = zip(jax.device_get(ours), jax.device_get(theirs), strict=True)
+    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jax_norms", description=__doc__)
+    parser.add_argument("--require-gpu", action="store_true", help="fail unless the kernels run")
+    require_gpu = parser.parse_args(argv).require_gpu
+
+    problem = why_kernels_cannot_run()
+    verdict = f"do not run: {problem}. The ops use XLA." if problem else "run on this GPU"
+    for name, fact in (_facts() | {"Kernels": verdict}).items():
+        print(f"{name:<12} {fact}")
+
+    print(f"\nValues and gradients {'through XLA' if problem else 'from the kernels'}:")
+    failed = bool(problem) and (require_gpu or bool(extension.cuda_devices()))
+    for name, (arguments, options) in _examples().items():
+        op = functools.partial(getattr(jax_norms, name), **options)
+        try:
+            error = _largest_error(op, arguments, None if problem else "cuda")
+            outcome = f"{'ok' if error <= _TOLERANCE else 'FAILED'} (error {error:.1e})"
+        except RuntimeError as failure:
+            outcome = f"FAILED: {failure}"
+        failed |= outcome.startswith("FAILED")
+        print(f"  {name:<34} {outcome}")
+    return int(failed)

@@ -1,0 +1,133 @@
+"""Softmax cross-entropy with integer labels."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.frame import ROWS, Frame
+from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.losses.cross_entropy_kernels import CLASSES, CROSS_ENTROPY, LossOptions
+from jax_norms._src.losses.targets import Reduction, Targets
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int = -1,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+    denominator: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Softmax cross-entropy between `logits` and integer `labels`.
+
+    With `z` the capped logits, `L = logsumexp(z)` and `a = label_smoothing`, a row's loss is
+    `weight * (L - (1 - a) * z[label] - a * mean(z) + z_loss * L**2)`. An excluded row has a loss
+    and a gradient of exactly 0, whatever it holds.
+
+    Args:
+      logits: A float32, bfloat16, float16 or float64 array.
+      labels: Integers, in the shape of `logits` without `axis`. One that is out of range in a
+        selected row makes that row's loss and gradient NaN.
+      axis: The axis of the classes.
+      mask: Shaped like `labels`. Rows where it is zero are excluded.
+      weights: Shaped like `labels`. Multiplies each row's loss.
+      ignore_index: Rows with this label are excluded.
+      reduction: `"mean"`, `"sum"` or `"none"`.
+      denominator: The scalar that `"mean"` divides by, which may be traced. By default, the sum
+        of the selected rows' weights. If it is 0, so are the loss and its gradient.
+      label_smoothing: From 0 to 1.
+      z_loss: At least 0.
+      softcap: If given, `z = softcap * tanh(logits / softcap)`.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      A scalar, or with `"none"` each row's loss, in float32 (float64 for float64 logits).
+    """
+    check = Arguments("cross_entropy")
+    logits = check.floating("logits", logits)
+    (axis,) = check.reduced_axes(check.integer("axis", axis), logits.shape)
+    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
+    targets = Targets.checked(
+        check, rows, labels, mask, weights, ignore_index, reduction, denominator
+    )
+    options = checked_options(check, logits.shape[axis], label_smoothing, z_loss, softcap)
+    return _apply(logits, targets, axis, options, check.implementation(implementation))
+
+
+def masked_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    mask: ArrayLike,
+    valid_count: ArrayLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The mean cross-entropy of the rows where `mask` is nonzero. The others are never read.
+
+    Args:
+      logits: A floating array with the classes on its last axis.
+      labels: Integers, in the shape of `logits` without that axis.
+      mask: Shaped like `labels`.
+      valid_count: What to divide by in place of the number of selected rows. A Python or NumPy
+        number must be from 1 to the number of rows; a JAX array is used as it is.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      A scalar in float32 (float64 for float64 logits). It is 0 if no row is selected.
+    """
+    check = Arguments("masked_cross_entropy")
+    logits = check.floating("logits", logits)
+    (axis,) = check.reduced_axes(-1, logits.shape)
+    rows = logits.shape[:-1]
+    if isinstance(valid_count, jax.Array):
+        check.shaped("valid_count", valid_count, (), "a scalar")
+    elif valid_count is not None:
+        check.number("valid_count", valid_count, 1, math.prod(rows))
+    mask = check.exact_array("mask", mask)
+    targets = Targets.checked(check, rows, labels, mask, None, None, "mean", valid_count)
+    options = LossOptions(logits.shape[axis], 0.0, 0.0, None)
+    return _apply(logits, targets, axis, options, check.implementation(implementation))
+
+
+def checked_options(
+    check: Arguments, classes: int, label_smoothing: Any, z_loss: Any, softcap: Any
+) -> LossOptions:
+    return LossOptions(
+        classes,
+        check.number("label_smoothing", label_smoothing, 0, 1),
+        check.number("z_loss", z_loss, 0),
+        None if softcap is None else check.positive("softcap", softcap),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 5))
+def _apply(
+    logits: jax.Array,
+    targets: Targets,
+    axis: int,
+    options: LossOptions,
+    implementation: Implementation,
+) -> jax.Array:
+    frame = Frame(tuple(CLASSES if a == axis else ROWS for a in range(logits.ndim)))
+    selected, factor = targets.weigh(compute_dtype(logits.dtype))
+    operands = {
+        "logits": logits,
+        "labels": jnp.expand_dims(targets.labels, axis),
+        "selected": None if selected is None else jnp.expand_dims(selected, axis),
+    }
+    if targets.reduction == "none":
+        losses = CROSS_ENTROPY(frame, options, implementation, **operands)["loss"]
+        return factor * losses.squeeze(axis)
+    factor = jnp.expand_dims(factor, axis) if factor.ndim else factor
+    return CROSS_ENTROPY.total(frame, options, implementation, factor, **operands)

@@ -1,0 +1,56 @@
+"""What every norm does after normalizing: scale, bias, activation and rounding."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jax_norms._src.core.arguments import Arguments, compute_dtype
+
+Activation = Literal["relu", "silu"] | None
+
+_ACTIVATIONS = (None, "relu", "silu")  # In the order of the kernels' enum.
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    """`y = activation(normalized * (scale + scale_offset) + bias)`, rounded to `dtype`."""
+
+    scale_offset: float
+    activation: Activation
+    dtype: np.dtype
+
+    @classmethod
+    def checked(
+        cls, check: Arguments, x: jax.Array, activation: Activation, dtype: Any, scale_offset: Any
+    ) -> "Affine":
+        return cls(
+            check.number("scale_offset", scale_offset),
+            check.choice("activation", activation, _ACTIVATIONS),
+            check.dtype(dtype, x.dtype),
+        )
+
+    def __call__(
+        self, normalized: jax.Array, scale: jax.Array | None, bias: jax.Array | None
+    ) -> jax.Array:
+        """The result before it is rounded."""
+        y = normalized
+        if scale is not None:
+            y = y * (scale + self.scale_offset)
+        if bias is not None:
+            y = y + bias
+        return y if self.activation is None else getattr(jax.nn, self.activation)(y)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "scale_offset": self.scale_offset,
+            "activation": _ACTIVATIONS.index(self.activation),
+        }
+
+
+def checked_epsilon(check: Arguments, epsilon: Any, x: jax.Array) -> float:
+    # A smaller one would round to 0, and turn constant rows into NaN.
+    smallest = float(np.finfo(compute_dtype(x.dtype)).tiny)
+    return max(check.positive("epsilon", epsilon), smallest)

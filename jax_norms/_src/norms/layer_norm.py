@@ -1,0 +1,146 @@
+"""Layer and RMS norm."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_norms._src.core import sharding
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Implementation
+from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
+from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: float = 1e-5,
+    scale_offset: float = 0.0,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalizes `x` to `(x - mean) / sqrt(var + epsilon)`, with the biased variance.
+
+    Args:
+      x: A float32, bfloat16, float16 or float64 array.
+      scale: Multiplies the normalized values. It has the shape of the normalized axes in
+        ascending order, or has the rank of `x` and broadcasts to it, like `[B, 1, D]`.
+      bias: Added after `scale`, and shaped by the same rule.
+      axis: The axis or axes to normalize over.
+      epsilon: Finite and positive.
+      scale_offset: Added to `scale`, if there is one. Use 1 for parameters that start at 0.
+      activation: `"relu"` or `"silu"`, applied last.
+      dtype: The dtype of the result, by default that of `x`.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      `activation(normalized * (scale + scale_offset) + bias)`, in the shape of `x`.
+    """
+    check = Arguments("layer_norm")
+    x = check.floating("x", x)
+    affine = Affine.checked(check, x, activation, dtype, scale_offset)
+    return _norm(check, True, x, None, scale, bias, axis, epsilon, affine, implementation)["y"]
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: float = 1e-5,
+    scale_offset: float = 0.0,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalizes `x` to `x / sqrt(mean(x**2) + epsilon)`.
+
+    The arguments and the result are those of `layer_norm`.
+    """
+    check = Arguments("rms_norm")
+    x = check.floating("x", x)
+    affine = Affine.checked(check, x, activation, dtype, scale_offset)
+    return _norm(check, False, x, None, scale, bias, axis, epsilon, affine, implementation)["y"]
+
+
+def _norm(
+    check: Arguments,
+    centered: bool,
+    x: jax.Array,
+    residual: jax.Array | None,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    axis: int | Sequence[int],
+    epsilon: float,
+    affine: Affine,
+    implementation: Implementation,
+) -> Arrays:
+    axes = check.reduced_axes(axis, x.shape)
+    parameters = {
+        name: _checked_parameter(check, name, value, x, axes)
+        for name, value in (("scale", scale), ("bias", bias))
+        if value is not None
+    }
+    epsilon = checked_epsilon(check, epsilon, x)
+    implementation = check.implementation(implementation)
+    return _apply(x, residual, parameters, axes, centered, epsilon, affine, implementation)
+
+
+def _checked_parameter(
+    check: Arguments, name: str, value: ArrayLike, x: jax.Array, axes: tuple[int, ...]
+) -> jax.Array:
+    parameter = check.real(name, value)
+    plain = tuple(x.shape[axis] for axis in axes)
+    sizes = zip(parameter.shape, x.shape, strict=False)
+    broadcasts = parameter.ndim == x.ndim and all(size in (1, full) for size, full in sizes)
+    if parameter.shape != plain and not broadcasts:
+        need = f"have shape {plain}, or have rank {x.ndim} and broadcast to x's shape {x.shape}"
+        raise check.wrong_value(name, need, parameter.shape)
+    return parameter
+
+
+@functools.partial(jax.jit, static_argnums=range(3, 8))
+def _apply(
+    x: jax.Array,
+    residual: jax.Array | None,
+    parameters: Arrays,
+    axes: tuple[int, ...],
+    centered: bool,
+    epsilon: float,
+    affine: Affine,
+    implementation: Implementation,
+) -> Arrays:
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    parameters = {
+        name: value if value.ndim == x.ndim else jnp.expand_dims(value, others)
+        for name, value in parameters.items()
+    }
+    # Axes along which a parameter varies separate groups.
+    grouped = [axis for axis in others if any(p.shape[axis] != 1 for p in parameters.values())]
+    frame = Frame(
+        tuple(WIDTH if a in axes else GROUPS if a in grouped else ROWS for a in range(x.ndim))
+    )
+
+    dtype = affine.dtype
+    compute = compute_dtype(x.dtype, dtype, x.dtype if residual is None else residual.dtype)
+    if compute == jnp.float64:  # Its kernels take no other dtype.
+        x, residual = x.astype(compute), None if residual is None else residual.astype(compute)
+        affine = dataclasses.replace(affine, dtype=compute)
+    parameters = {
+        name: sharding.broadcast_like(value.astype(compute), x, frame, (GROUPS, WIDTH))
+        for name, value in parameters.items()
+    }
+    residual_dtype = None if residual is None else residual.dtype
+    options = NormOptions(centered, epsilon, affine, x.dtype, residual_dtype)
+    results = NORM(frame, options, implementation, x=x, residual=residual, **parameters)
+    return results | {"y": results["y"].astype(dtype)}

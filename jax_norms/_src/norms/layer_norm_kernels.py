@@ -1,0 +1,177 @@
+"""The kernels behind layer and RMS norm, over any axes and with an optional residual."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Kernel, Types
+from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.norms.affine import Affine
+from jax_norms._src.norms.statistics import STATISTICS, normalize
+
+WIDTH = "width"
+"""The role of the normalized axes."""
+
+_DATA = (GROUPS, ROWS, WIDTH)
+_PARAMETER = (GROUPS, WIDTH)
+_PER_ROW = dict.fromkeys(STATISTICS, (GROUPS, ROWS))
+_PARAMETER_GRADIENTS = ("d_scale", "d_bias")
+
+# With no more rows in a group than this, its parameter gradients are about as large as `x`.
+_FEW_ROWS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class NormOptions:
+    centered: bool
+    epsilon: float
+    affine: Affine
+    x_dtype: np.dtype
+    residual_dtype: np.dtype | None
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"centered": self.centered, **self.affine.attributes}
+
+
+def _norm(
+    frame: Frame,
+    options: NormOptions,
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+) -> tuple[jax.Array, Arrays]:
+    normalized, statistics = normalize(x, frame.axes(WIDTH), options.epsilon, options.centered)
+    return options.affine(normalized, scale, bias).astype(options.affine.dtype), statistics
+
+
+def _forward_reference(
+    frame: Frame,
+    options: NormOptions,
+    x: jax.Array,
+    residual: jax.Array | None = None,
+    **parameters: jax.Array,
+) -> Arrays:
+    compute, results = compute_dtype(x.dtype), {}
+    if residual is not None:
+        promoted = x.dtype if x.dtype == residual.dtype else compute
+        x = (x.astype(compute) + residual.astype(compute)).astype(promoted)
+        if promoted != compute:  # Or XLA would normalize the total without rounding it.
+            x = jax.lax.optimization_barrier(x)
+        results["total"] = x
+    y, statistics = _norm(frame, options, x.astype(compute), **parameters)
+    return {"y": y, **results, **statistics}
+
+
+def _backward_reference(
+    frame: Frame,
+    options: NormOptions,
+    x: jax.Array,
+    d_y: jax.Array,
+    d_total: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    **_statistics: jax.Array,  # Computed again, so that higher derivatives see through them.
+) -> Arrays:
+    x = x.astype(compute_dtype(x.dtype))
+    gradients = pull_back(
+        lambda **primals: _norm(frame, options, **primals)[0], d_y, x=x, scale=scale, bias=bias
+    )
+    d_x = gradients["d_x"] if d_total is None else gradients["d_x"] + d_total.astype(x.dtype)
+    gradients["d_x"] = d_x.astype(options.x_dtype)
+    if options.residual_dtype is not None:
+        gradients["d_residual"] = d_x.astype(options.residual_dtype)
+    return gradients
+
+
+def _launch_forward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    return call_target(
+        "jax_norms_row_norm_forward_v1",
+        [operands.get(name) for name in ("x", "residual", "scale", "bias")],
+        {name: types.get(name) for name in ("y", "total", *STATISTICS)},
+        epsilon=options.epsilon,
+        **options.attributes,
+    )
+
+
+def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    groups, rows, _ = operands["x"].shape
+    if groups > 1 and rows <= _FEW_ROWS and any(name in types for name in _PARAMETER_GRADIENTS):
+        rest = {name: t for name, t in types.items() if name not in _PARAMETER_GRADIENTS}
+        gradients = _input_gradients(options, operands, rest) if rest else {}
+        return gradients | _parameter_gradients(options, operands)
+
+    if "d_x" in types and options.residual_dtype == options.x_dtype and "d_residual" in types:
+        rest = {name: t for name, t in types.items() if name != "d_residual"}
+        gradients = _launch_backward(options, operands, rest)
+        return gradients | {"d_residual": gradients["d_x"]}
+
+    return call_target(
+        "jax_norms_row_norm_backward_v1",
+        [operands.get(name) for name in ("x", "scale", "bias", *STATISTICS, "d_y", "d_total")],
+        {name: types.get(name) for name in ("d_x", "d_residual", *_PARAMETER_GRADIENTS)},
+        **options.attributes,
+    )
+
+
+def _input_gradients(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    """Runs small groups that share their parameters as one, so that teams have rows to walk."""
+    parameters = {name: operands[name] for name in ("scale", "bias") if name in operands}
+    if any(len(parameter) > 1 for parameter in parameters.values()):
+        return _launch_backward(options, operands, types)
+    merged = {n: x.reshape(1, -1, *x.shape[2:]) for n, x in operands.items() if n not in parameters}
+    merged_types = {name: t.update(shape=merged["x"].shape) for name, t in types.items()}
+    gradients = _launch_backward(options, merged | parameters, merged_types)
+    return {name: gradient.reshape(types[name].shape) for name, gradient in gradients.items()}
+
+
+def _parameter_gradients(options: NormOptions, operands: Arrays) -> Arrays:
+    """Leaves the products to XLA, which fuses them with the sum over groups that often follows."""
+    rstd, pivot, offset = (
+        jnp.expand_dims(operands[n], 2) if n in operands else 0 for n in STATISTICS
+    )
+    x, d_y = (operands[name].astype(operands["rstd"].dtype) for name in ("x", "d_y"))
+    normalized = ((x - pivot) - offset) * rstd
+    parameters = {
+        name: jnp.broadcast_to(operands[name][:, None], x.shape) if name in operands else None
+        for name in ("scale", "bias")
+    }
+    gradients = pull_back(
+        lambda scale=None, bias=None: options.affine(normalized, scale, bias), d_y, **parameters
+    )
+    return {name: gradient.sum(1) for name, gradient in gradients.items()}
+
+
+NORM = Op(
+    forward=Kernel(
+        "norm_forward",
+        operands={"x": _DATA, "residual": _DATA, "scale": _PARAMETER, "bias": _PARAMETER},
+        results={"y": _DATA, "total": _DATA, **_PER_ROW},
+        whole=(WIDTH,),
+        reference=_forward_reference,
+        launch=_launch_forward,
+    ),
+    backward=Kernel(
+        "norm_backward",
+        operands={
+            **dict.fromkeys(("x", "d_y", "d_total"), _DATA),
+            **dict.fromkeys(("scale", "bias"), _PARAMETER),
+            **_PER_ROW,
+        },
+        results={
+            **dict.fromkeys(("d_x", "d_residual"), _DATA),
+            **dict.fromkeys(_PARAMETER_GRADIENTS, _PARAMETER),
+        },
+        whole=(WIDTH,),
+        reference=_backward_reference,
+        launch=_launch_backward,
+    ),
+    outputs=("y", "total"),
+    saved_as={"total": "x"},
+)

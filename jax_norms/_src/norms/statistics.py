@@ -1,0 +1,30 @@
+"""The statistics that norms save for their backward pass."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.kernel import Arrays
+
+STATISTICS = ("rstd", "pivot", "offset")
+"""`normalized = ((x - pivot) - offset) * rstd`. RMS norm has only `rstd`.
+
+The mean is `pivot + offset`. They stay apart because, next to a large mean, rounding their sum
+would cost more than the spread of the data.
+"""
+
+
+def center(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, Arrays]:
+    """`x` less its mean, and the two parts of that mean."""
+    pivot = jax.lax.stop_gradient(jnp.mean(x, axes, keepdims=True))
+    shifted = x - pivot
+    offset = jnp.mean(shifted, axes, keepdims=True)
+    return shifted - offset, {"pivot": pivot, "offset": offset}
+
+
+def normalize(
+    x: jax.Array, axes: tuple[int, ...], epsilon: float, centered: bool = True
+) -> tuple[jax.Array, Arrays]:
+    """The normalized values and their statistics."""
+    x, mean = center(x, axes) if centered else (x, {})
+    rstd = jax.lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
+    return x * rstd, {"rstd": rstd, **mean}

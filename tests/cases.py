@@ -1,0 +1,94 @@
+"""One small call of every op, for the tests that apply to all of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import normal
+
+import jax_norms
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`op(*arguments, implementation=...)`. `make(seed, rows, width)` draws the arguments."""
+
+    op: Callable
+    make: Callable
+    batched: tuple[bool, ...]  # Whether each argument's first axis is the batch.
+    calls: tuple[int, int] = (1, 2)  # Custom calls forward, and with the gradient.
+
+    def arguments(self, seed=0, rows=8, width=12):
+        return self.make(seed, rows, width)
+
+    def function(self, implementation):
+        return functools.partial(self.op, implementation=implementation)
+
+    def scalar(self, implementation):
+        """A scalar with a gradient and a curvature that depend on every result."""
+
+        def scalar(*arguments):
+            results = jax.tree.leaves(self.op(*arguments, implementation=implementation))
+            return sum(jnp.sum(jnp.sin(result)) for result in results)
+
+        return scalar
+
+    @property
+    def floating(self):
+        return tuple(i for i, x in enumerate(self.arguments()) if x.dtype == np.float32)
+
+    def value_and_grad(self, implementation):
+        return jax.value_and_grad(self.scalar(implementation), self.floating)
+
+
+def _norm_arguments(seed, rows, width):
+    return normal((rows, 6, width), seed=seed), *(normal((width,), seed=seed + i) for i in (50, 99))
+
+
+def _adaptive_arguments(seed, rows, width):
+    return normal((rows, 6, width), seed=seed), normal((rows, 1, width), seed=seed + 50)
+
+
+def _class_arguments(seed, rows, width):
+    random = np.random.default_rng(seed)
+    labels = random.integers(width, size=(rows, 6), dtype=np.int32)
+    return normal((rows, 6, width), seed=seed), labels, random.random((rows, 6), np.float32)
+
+
+def _weighted_cross_entropy(logits, labels, weights, **options):
+    return jax_norms.cross_entropy(logits, labels, weights=weights, ignore_index=1, **options)
+
+
+def _masked_cross_entropy(logits, labels, implementation):
+    mask = labels % 3 != 0
+    return jax_norms.masked_cross_entropy(logits, labels, mask, implementation=implementation)
+
+
+NORM_BATCHED = (True, False, False)
+CASES = {
+    "layer_norm": Case(jax_norms.layer_norm, _norm_arguments, NORM_BATCHED),
+    "rms_norm": Case(
+        functools.partial(jax_norms.rms_norm, activation="silu"), _norm_arguments, NORM_BATCHED
+    ),
+    "layer_norm-adaptive": Case(jax_norms.layer_norm, _adaptive_arguments, (True, True)),
+    "cross_entropy": Case(
+        functools.partial(_weighted_cross_entropy, label_smoothing=0.1, z_loss=0.01, softcap=4.0),
+        _class_arguments,
+        (True, True, True),
+        calls=(1, 1),
+    ),
+    "cross_entropy-none": Case(
+        functools.partial(_weighted_cross_entropy, reduction="none"),
+        _class_arguments,
+        (True, True, True),
+    ),
+    "masked_cross_entropy": Case(
+        _masked_cross_entropy, lambda *a: _class_arguments(*a)[:2], (True, True), calls=(1, 1)
+    ),
+}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

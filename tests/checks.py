@@ -1,0 +1,71 @@
+"""Inputs, comparisons and views of lowered programs that the tests share."""
+
+import re
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def normal(shape, dtype=np.float32, seed=0, mean=0.0, deviation=1.0):
+    random = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
+    return np.asarray(mean + deviation * random.standard_normal(shape)).astype(dtype)
+
+
+def wide(array):
+    return None if array is None else np.asarray(array).astype(np.float64)
+
+
+def assert_close(got, expected, dtype=None, magnitude=None, roundings=1):
+    """Allows one rounding to the result's dtype, on top of the error of the arithmetic.
+
+    That error is 32 ulp of `magnitude`, the size of the terms that were added, which is by
+    default the largest finite expected value.
+    """
+    got, expected = np.asarray(got), np.asarray(expected, np.float64)
+    assert got.shape == expected.shape
+    if dtype is not None:
+        assert got.dtype == dtype
+    if magnitude is None:
+        magnitude = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    result = jnp.finfo(got.dtype)
+    arithmetic = np.finfo(np.float64 if got.dtype == np.float64 else np.float32)
+    allowed = (
+        roundings * (float(result.eps) / 2 * np.abs(expected) + float(result.smallest_subnormal))
+        + 32 * float(arithmetic.eps) * magnitude
+    )
+    got = wide(got)
+    with np.errstate(invalid="ignore"):
+        near = (np.abs(got - expected) <= allowed) & np.isfinite(expected)
+    right = near | (got == expected) | (np.isnan(got) & np.isnan(expected))
+    first = tuple(np.argwhere(~right)[0]) if not right.all() else None
+    assert first is None, (
+        f"{np.sum(~right)} of {right.size} differ; at {tuple(map(int, first))} got {got[first]}, "
+        f"expected {expected[first]}"
+    )
+
+
+def assert_trees_close(got, expected, **options):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert_close(a, wide(b), b.dtype, **options)
+
+
+def value_and_vjp(function, arguments, cotangent):
+    @jax.jit
+    def run(arguments, cotangent):
+        value, pull_back = jax.vjp(function, *arguments)
+        return value, pull_back(cotangent)
+
+    return jax.device_get(run(arguments, cotangent))
+
+
+def lowered_for_cuda(function, *arguments):
+    traced = jax.jit(function).trace(*arguments)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def custom_calls(function, *arguments):
+    """The FFI targets that `function` calls on a GPU, in order."""
+    return re.findall(r"custom_call @(jax_norms_\w+)", lowered_for_cuda(function, *arguments))

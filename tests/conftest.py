@@ -1,0 +1,74 @@
+import contextlib
+import os
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jax_norms._src.core import extension
+from jax_norms._src.diagnosis import why_kernels_cannot_run
+
+jax.config.update("jax_num_cpu_devices", 8)
+pytest.register_assert_rewrite("checks")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail the GPU tests rather than skip them"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    # Under `--dist loadgroup` one process takes all of these, so they run one at a time.
+    for item in items:
+        if item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.xdist_group("huge"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (problem := why_kernels_cannot_run()):
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop(f"needs the CUDA kernels: {problem}")
+
+
+def on_cpu():
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[pytest.param(None, id="primitive"), "xla", CUDA])
+def implementation(request):
+    """The primitives as they lower off CUDA, plain jax.numpy, and the kernels."""
+    with on_cpu() if request.param is None else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(params=[pytest.param(None, id="primitive"), CUDA])
+def through_primitives(request):
+    """The implementations that use this package's transformation rules."""
+    with on_cpu() if request.param is None else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield jax.numpy.dtype(request.param)
+
+
+@pytest.fixture
+def native(request):
+    if extension.native is None:
+        stop = pytest.fail if request.config.getoption("--require-gpu") else pytest.skip
+        stop(f"needs the compiled module: {extension.kernel_problem()}")
+    return extension.native
+
+
+@pytest.fixture
+def override_plans(native):
+    yield native.override_plans
+    native.override_plans({})

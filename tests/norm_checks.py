@@ -1,0 +1,67 @@
+"""Compares a norm, and its gradients, with the reference."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import reference
+from checks import assert_close, normal, value_and_vjp, wide
+
+import jax_norms
+
+
+def check_affine_norm(function, arguments, normalized, parameter_shapes, dtype=None, **affine):
+    """Checks `function(x, scale, bias)`, given the reference's view of `x` and the parameters."""
+    x, *parameters = arguments
+    scale, bias = (
+        None if p is None else wide(p).reshape(shape)
+        for p, shape in zip(parameters, parameter_shapes, strict=True)
+    )
+    expected = reference.Affine(normalized.values, scale, bias, **affine)
+    d_y = normal(expected.y.shape, dtype or x.dtype, seed=9)
+    if affine.get("activation") == "relu":  # Rounding may put a value on either side of the kink.
+        d_y[np.abs(expected.before_activation) < 1e-4] = 0
+
+    y, (d_x, *d_parameters) = value_and_vjp(function, arguments, d_y.reshape(x.shape))
+    terms = np.abs(expected.before_activation).max() + np.abs(expected.factor).max()
+    assert_close(y, expected.y.reshape(x.shape), dtype or x.dtype, terms)
+    g, *expected_parameters = expected.gradients(wide(d_y))
+    terms = np.abs(wide(d_y) * expected.factor / normalized.deviation).max()
+    assert_close(d_x, normalized.gradient(g).reshape(x.shape), x.dtype, terms)
+    for got, want, parameter in zip(d_parameters, expected_parameters, parameters, strict=True):
+        if parameter is None:
+            assert got is None
+        else:
+            terms = max(np.abs(want).max(), 4 * np.sqrt(x.size / parameter.size))
+            assert_close(got, want.reshape(parameter.shape), parameter.dtype, terms)
+
+
+def norm_parameters(shape, x_dtype, dtype=None):
+    dtype = dtype or (np.float64 if x_dtype == np.float64 else np.float32)
+    return normal(shape, dtype, 1, 1, 0.5), normal(shape, dtype, 2)
+
+
+def check_norm(name, x, scale, bias, implementation, axis=-1, epsilon=1e-5, **options):
+    """Checks layer_norm or rms_norm."""
+    axes = tuple(sorted(a % x.ndim for a in np.atleast_1d(axis).tolist()))
+    plain = [size if a in axes else 1 for a, size in enumerate(x.shape)]
+    function = functools.partial(
+        getattr(jax_norms, name),
+        axis=axis,
+        epsilon=epsilon,
+        implementation=implementation,
+        **options,
+    )
+    check_affine_norm(
+        function,
+        (x, scale, bias),
+        reference.Normalized(wide(x), axes, epsilon, centered=name == "layer_norm"),
+        [p.shape if np.ndim(p) == x.ndim else plain for p in (scale, bias)],
+        **options,
+    )
+
+
+def check_random_norm(name, shape, implementation, x_dtype=jnp.bfloat16, axis=-1, **options):
+    x = normal(shape, x_dtype, mean=0.5, deviation=2)
+    reduced = tuple(shape[a] for a in sorted(a % len(shape) for a in np.atleast_1d(axis)))
+    check_norm(name, x, *norm_parameters(reduced, x.dtype), implementation, axis, **options)

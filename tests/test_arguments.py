@@ -1,0 +1,98 @@
+"""Bad arguments fail while tracing, with the function, the argument and the cause."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_norms
+
+X = np.ones((4, 6), np.float32)
+LABELS = np.zeros(4, np.int32)
+
+NORM_ERRORS = [
+    ({"x": X.astype(np.int32)}, TypeError, "x must have dtype float32.*got int32"),
+    ({"x": X.astype(np.complex64)}, TypeError, "x must be an array of real numbers"),
+    ({"x": "text"}, TypeError, "x must be an array"),
+    ({"x": [[1.0], [1.0, 2.0]]}, TypeError, "x must be an array"),
+    ({"x": np.float32(1)}, ValueError, r"axis must be in range .* shape \(\)"),
+    ({"x": X[:, :0]}, ValueError, "must be non-empty"),
+    ({"scale": np.ones(4)}, ValueError, r"scale must have shape \(6,\).*got \(4,\)"),
+    ({"bias": np.ones((2, 6))}, ValueError, r"bias must have shape \(6,\).*got \(2, 6\)"),
+    ({"axis": 2}, ValueError, "axis must be in range.*got 2"),
+    ({"axis": (1, -1)}, ValueError, "axis must .* none twice"),
+    ({"axis": ()}, ValueError, "axis must name at least one axis"),
+    ({"axis": 1.0}, TypeError, "axis must be an integer"),
+    ({"epsilon": 0}, ValueError, "epsilon must be positive"),
+    ({"epsilon": np.nan}, ValueError, "epsilon must be finite"),
+    ({"epsilon": "1e-5"}, TypeError, "epsilon must be a number"),
+    ({"scale_offset": np.inf}, ValueError, "scale_offset must be finite"),
+    ({"activation": "gelu"}, ValueError, "activation must be one of None, 'relu', 'silu'"),
+    ({"dtype": np.int8}, TypeError, "dtype must be float32.*got int8"),
+    ({"implementation": "triton"}, ValueError, "implementation must be one of.*got 'triton'"),
+]
+CROSS_ENTROPY_ERRORS = [
+    ({"labels": LABELS.astype(np.float32)}, TypeError, "labels must have an integer dtype"),
+    ({"labels": LABELS[:3]}, ValueError, r"labels must have shape \(4,\).*got \(3,\)"),
+    ({"mask": X}, ValueError, r"mask must have shape \(4,\)"),
+    ({"weights": np.ones(6)}, ValueError, r"weights must have shape \(4,\)"),
+    ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),
+    ({"reduction": "max"}, ValueError, "reduction must be one of"),
+    ({"reduction": "sum", "denominator": 2}, ValueError, 'denominator must .*"mean"'),
+    ({"denominator": np.ones(4)}, ValueError, r"denominator must have shape \(\)"),
+    ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be from 0 to 1"),
+    ({"z_loss": -1}, ValueError, "z_loss must be at least 0"),
+    ({"softcap": 0}, ValueError, "softcap must be positive"),
+]
+ERRORS = {
+    "layer_norm": ({"x": X}, NORM_ERRORS),
+    "rms_norm": ({"x": X}, NORM_ERRORS),
+    "cross_entropy": (
+        {"logits": X, "labels": LABELS},
+        [
+            *CROSS_ENTROPY_ERRORS,
+            ({"logits": X[:, :0]}, ValueError, "must be non-empty"),
+            ({"axis": (0, 1)}, TypeError, "axis must be an integer"),
+        ],
+    ),
+    "masked_cross_entropy": (
+        {"logits": X, "labels": LABELS, "mask": LABELS},
+        [
+            ({"valid_count": 0}, ValueError, "valid_count must be from 1 to 4"),
+            ({"valid_count": np.int64(5)}, ValueError, "valid_count must be from 1 to 4"),
+            ({"mask": None}, TypeError, "mask must be an array"),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "message"),
+    [
+        pytest.param(name, good | bad, error, message, id=f"{name}-{'-'.join(bad)}")
+        for name, (good, errors) in ERRORS.items()
+        for bad, error, message in errors
+    ],
+)
+def test_bad_argument(name, arguments, error, message):
+    with pytest.raises(error, match=f"^{name}: .*{message}"):
+        getattr(jax_norms, name)(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("rms_norm", "epsilon", 0.1),
+        ("rms_norm", "axis", 0),
+        ("cross_entropy", "label_smoothing", 0.1),
+        ("cross_entropy", "ignore_index", 1),
+    ],
+)
+def test_traced_option(name, option, value):
+    function = jax.jit(lambda v: getattr(jax_norms, name)(**ERRORS[name][0], **{option: v}))
+    with pytest.raises(TypeError, match=f"{name}: {option} must be static"):
+        function(value)
+
+
+def test_axis_too_long():
+    with pytest.raises(ValueError, match=r"at most 2\*\*31 - 1 elements, got 2147483648"):
+        jax.eval_shape(jax_norms.rms_norm, jax.ShapeDtypeStruct((2**31,), np.float32))

@@ -1,0 +1,100 @@
+"""vmap gives what a loop gives, in one custom call each way."""
+
+import jax
+import numpy as np
+import pytest
+from cases import CASES, every_case
+from checks import assert_trees_close, custom_calls, lowered_for_cuda, normal
+
+import jax_norms
+
+COUNT = 3
+# Both sides are float32 and pass through a sine, so errors follow its arguments.
+TERMS = {"magnitude": 30}
+
+
+def in_axes_choices(case):
+    """Each argument alone, all on their first axis, and all on their last."""
+    count = len(case.batched)
+    alone = [tuple(0 if i == j else None for j in range(count)) for i in range(count)]
+    return list(dict.fromkeys([*alone, (0,) * count, (-1,) * count]))
+
+
+def stacked(case, in_axes):
+    """Arguments for vmap, and those of each call in the loop that it stands for."""
+    draws = [case.arguments(seed) for seed in range(COUNT)]
+    calls = [[d[i] if a is not None else draws[0][i] for i, a in enumerate(in_axes)] for d in draws]
+    columns = zip(zip(*calls, strict=True), in_axes, strict=True)
+    return [xs[0] if axis is None else np.stack(xs, axis) for xs, axis in columns], calls
+
+
+every_mapping = pytest.mark.parametrize(
+    ("case", "in_axes"),
+    [
+        pytest.param(case, axes, id=f"{name}-{axes}")
+        for name, case in CASES.items()
+        for axes in in_axes_choices(case)
+    ],
+)
+
+
+@every_mapping
+def test_vmap_of_grad_equals_a_loop(case, in_axes, through_primitives):
+    arguments, calls = stacked(case, in_axes)
+    one = jax.jit(case.value_and_grad("xla"))
+    expected = jax.tree.map(lambda *xs: np.stack(xs), *(one(*call) for call in calls))
+    got = jax.jit(jax.vmap(case.value_and_grad(through_primitives), in_axes))(*arguments)
+    assert_trees_close(got, expected, **TERMS)
+
+
+def grad_of_nested_vmap(case, implementation):
+    inner = jax.vmap(case.scalar(implementation), [0 if b else None for b in case.batched])
+    outer = jax.vmap(inner, [1 if b else 0 for b in case.batched])
+    return jax.grad(lambda *arguments: outer(*arguments).sum(), case.floating)
+
+
+def nested_arguments(case):
+    arguments, _ = stacked(case, [0] * len(case.batched))
+    return [
+        np.stack([x, x[::-1]]) if b else x for x, b in zip(arguments, case.batched, strict=True)
+    ]
+
+
+@every_case
+def test_grad_of_nested_vmap(case, through_primitives):
+    got, expected = (
+        jax.jit(grad_of_nested_vmap(case, implementation))(*nested_arguments(case))
+        for implementation in (through_primitives, "xla")
+    )
+    assert_trees_close(got, expected, magnitude=100)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_norm_mapped_down_to_single_rows(activation, through_primitives):
+    def gradients(implementation):
+        def norm(*arguments):
+            return jax_norms.layer_norm(
+                *arguments, activation=activation, implementation=implementation
+            )
+
+        mapped = jax.vmap(jax.vmap(norm, (0, None, None)), (0, None, None))
+        return jax.jit(jax.grad(lambda *a: jax.numpy.sin(mapped(*a)).sum(), (0, 1, 2)))
+
+    arguments = normal((5, 7, 24)), normal((24,), seed=1), normal((24,), seed=2)
+    got, expected = (gradients(i)(*arguments) for i in (through_primitives, "xla"))
+    assert_trees_close(got, expected, **TERMS)
+
+
+@every_mapping
+def test_vmap_is_never_a_loop(case, in_axes, native):
+    arguments, _ = stacked(case, in_axes)
+    gradient = jax.vmap(case.value_and_grad("cuda"), in_axes)
+    assert len(custom_calls(jax.vmap(case.function("cuda"), in_axes), *arguments)) == case.calls[0]
+    assert len(custom_calls(gradient, *arguments)) == case.calls[1]
+    assert "stablehlo.while" not in lowered_for_cuda(gradient, *arguments)
+
+
+@every_case
+def test_nested_vmap_is_never_a_loop(case, native):
+    calls = custom_calls(grad_of_nested_vmap(case, "cuda"), *nested_arguments(case))
+    assert len(calls) == case.calls[1]

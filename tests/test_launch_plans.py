@@ -1,0 +1,64 @@
+"""Every way of laying rows over the GPU gives the reference's answer."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import normal
+from loss_checks import check_random_cross_entropy
+from norm_checks import check_norm, check_random_norm, norm_parameters
+
+pytestmark = pytest.mark.gpu
+
+# Plans change at powers of two and at three times them.
+WIDTHS = [
+    base + step
+    for base in (32, 256, 512, 768, 1024, 4096, 8192, 12288, 16384, 65536, 131072)
+    for step in (-1, 0, 1)
+]
+NO_CLUSTERS = {"device.max_cluster": 1}
+
+
+def rows_for(width):
+    """Enough for each team to go round its prefetch ring, unless the rows are very wide."""
+    return max(19, min(20011, 3_000_000 // width))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_norm_widths(width):
+    check_random_norm("layer_norm", (rows_for(width), width), "cuda")
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_cross_entropy_widths(width):
+    rows = rows_for(width)
+    check_random_cross_entropy((rows, width), "cuda", mask=np.arange(rows) % 3 != 1)
+
+
+@pytest.mark.parametrize("clusters", [True, False])
+@pytest.mark.parametrize("shape", [(35, 20002), (2, 1500007)], ids=str)
+class TestRowsWiderThanABlock:
+    @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+    def test_norm(self, name, shape, clusters, dtype, override_plans):
+        override_plans({} if clusters else NO_CLUSTERS)
+        check_random_norm(name, shape, "cuda", dtype, activation="silu")
+
+    def test_cross_entropy(self, shape, clusters, dtype, override_plans):
+        override_plans({} if clusters else NO_CLUSTERS)
+        check_random_cross_entropy(shape, "cuda", dtype, reduction="sum", label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("x_dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(("elements", "stages"), [(8, 1), (16, 2), (24, 3), (32, 7)])
+def test_every_norm_variant(elements, stages, x_dtype, override_plans):
+    knobs = {"elements": elements, "stages": stages}
+    kernels = ("row_norm_forward", "row_norm_backward")
+    override_plans({f"{k}.{knob}": value for k in kernels for knob, value in knobs.items()})
+    check_random_norm("layer_norm", (3001, 2050), "cuda", x_dtype)
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 1001, 70), (300, 9, 1026), (70000, 5, 8), (2, 9, 20001)], ids=str
+)
+def test_groups_with_their_own_parameters(shape):
+    x = normal(shape, jnp.bfloat16)
+    check_norm("layer_norm", x, *norm_parameters((shape[0], 1, shape[2]), x.dtype), "cuda")

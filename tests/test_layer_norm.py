@@ -1,0 +1,151 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_close, normal, value_and_vjp
+from norm_checks import check_norm, check_random_norm, norm_parameters
+
+import jax_norms
+
+both_norms = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+
+
+@both_norms
+@pytest.mark.parametrize("shape", [(3, 7, 96), (64, 771)], ids=str)
+def test_matches_reference(name, shape, dtype, implementation):
+    check_random_norm(name, shape, implementation, dtype)
+
+
+@both_norms
+@pytest.mark.parametrize("shape", [(5, 1), (5, 2), (5, 3), (40,), (65537, 8)], ids=str)
+def test_extreme_shapes(name, shape, implementation):
+    check_random_norm(name, shape, implementation)
+
+
+@both_norms
+@pytest.mark.parametrize(("has_scale", "has_bias"), [(False, False), (True, False), (False, True)])
+def test_parameters_are_optional_and_the_offset_needs_a_scale(
+    name, has_scale, has_bias, implementation
+):
+    scale, bias = norm_parameters((72,), np.float32)
+    scale, bias = scale if has_scale else None, bias if has_bias else None
+    check_norm(name, normal((9, 72)), scale, bias, implementation, scale_offset=1.0, epsilon=0.1)
+
+
+@both_norms
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("width", [128, 1031])
+def test_activation(name, activation, width, implementation):
+    check_random_norm(name, (37, width), implementation, activation=activation, scale_offset=0.5)
+
+
+@pytest.mark.parametrize(
+    ("x_dtype", "parameter_dtype", "result_dtype"),
+    [
+        ("bfloat16", "bfloat16", "bfloat16"),
+        ("bfloat16", "float32", "float32"),
+        ("float32", "float16", "bfloat16"),
+        ("float16", "float32", "bfloat16"),
+        ("float32", "float32", "float16"),
+    ],
+)
+def test_mixed_dtypes(x_dtype, parameter_dtype, result_dtype, implementation):
+    x = normal((21, 333), jnp.dtype(x_dtype))
+    parameters = norm_parameters((333,), x.dtype, jnp.dtype(parameter_dtype))
+    check_norm("layer_norm", x, *parameters, implementation, dtype=jnp.dtype(result_dtype))
+
+
+@pytest.mark.parametrize(
+    ("x_dtype", "result_dtype"), [("float64", "float32"), ("float32", "float64")]
+)
+def test_float64_on_one_side(x_dtype, result_dtype, implementation):
+    with jax.enable_x64(True):
+        x = normal((5, 33), x_dtype)
+        check_norm("rms_norm", x, None, None, implementation, dtype=np.dtype(result_dtype))
+
+
+@both_norms
+@pytest.mark.parametrize(
+    ("scale_shape", "bias_shape"),
+    [
+        ((3, 1, 40), (3, 1, 40)),
+        ((3, 1, 40), (40,)),
+        ((1, 11, 40), (3, 1, 1)),
+        ((3, 11, 40), (1, 1, 1)),
+    ],
+    ids=str,
+)
+def test_parameters_that_broadcast(name, scale_shape, bias_shape, implementation):
+    scale, bias = normal(scale_shape, seed=1), normal(bias_shape, seed=2)
+    check_norm(name, normal((3, 11, 40)), scale, bias, implementation, activation="silu")
+
+
+@both_norms
+@pytest.mark.parametrize("axis", [0, 1, (1, 2), (-1, -2), (0, 2), (3, 1), (0, 1, 2, 3)], ids=str)
+def test_any_axes(name, axis, implementation):
+    check_random_norm(name, (3, 10, 5, 12), implementation, np.float32, axis)
+
+
+def test_no_row_is_lost_from_a_parameter_gradient(implementation):
+    norm = functools.partial(jax_norms.layer_norm, implementation=implementation)
+    x = normal((4099, 16))
+    _, (_, _, d_bias) = value_and_vjp(norm, (x, *norm_parameters((16,), x.dtype)), np.ones_like(x))
+    np.testing.assert_array_equal(d_bias, 4099)
+
+
+def test_a_large_mean_does_not_cancel_the_variance(implementation):
+    y = jax_norms.layer_norm(
+        np.float32([30000, 30001, 30002, 30003]), implementation=implementation
+    )
+    np.testing.assert_allclose(y, [-1.34164, -0.44721, 0.44721, 1.34164], atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [100, 4099, 200003])
+def test_a_large_mean_costs_no_digits(width, implementation):
+    x = normal((3, width), mean=30000)
+    check_norm("layer_norm", x, *norm_parameters((width,), x.dtype), implementation)
+
+
+def test_float16_squares_do_not_overflow(implementation):
+    y = jax_norms.rms_norm(np.float16([300, -400]), implementation=implementation)
+    assert_close(y, np.array([300, -400]) / np.sqrt(125000), np.float16)
+
+
+def test_relu_has_no_gradient_at_zero(implementation):
+    norm = functools.partial(jax_norms.rms_norm, activation="relu", implementation=implementation)
+    x = np.zeros((2, 8), np.float32)
+    y, (d_x,) = value_and_vjp(norm, (x,), np.ones_like(x))
+    assert not y.any() and not d_x.any()
+
+
+@both_norms
+def test_nan_stays_in_its_row(name, implementation):
+    norm = functools.partial(getattr(jax_norms, name), implementation=implementation)
+    x, d_y = normal((9, 13), jnp.bfloat16), normal((9, 13), jnp.bfloat16, seed=1)
+    x[4, 0] = x[4, -1] = d_y[4, 0] = d_y[4, -1] = np.nan
+    y, (d_x,) = value_and_vjp(norm, (x,), d_y)
+    for result in (y, d_x):
+        np.testing.assert_array_equal(np.isnan(result).all(1), np.arange(9) == 4)
+        np.testing.assert_array_equal(np.isnan(result).any(1), np.arange(9) == 4)
+
+
+@both_norms
+def test_empty_batch(name, implementation):
+    norm = functools.partial(getattr(jax_norms, name), implementation=implementation)
+    x = np.zeros((0, 8), np.float32)
+    y, (d_x, d_scale) = value_and_vjp(norm, (x, np.ones(8, np.float32)), x)
+    assert y.shape == d_x.shape == (0, 8)
+    np.testing.assert_array_equal(d_scale, np.zeros(8))
+
+
+def test_takes_lists_and_numpy_scalars(implementation):
+    y = jax_norms.rms_norm(
+        [[3.0, 4.0]],
+        [2, 2],
+        axis=np.int64(1),
+        epsilon=np.float32(1e-9),
+        implementation=implementation,
+    )
+    assert_close(y, np.array([[6, 8]]) / np.sqrt(12.5), np.float32)

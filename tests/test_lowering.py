@@ -1,0 +1,77 @@
+"""What each implementation lowers to. None of this needs a GPU."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from cases import CASES, every_case
+from checks import custom_calls, lowered_for_cuda, normal
+
+import jax_norms
+from jax_norms._src.core import extension, primitive
+
+
+def test_every_public_function_has_a_case():
+    functions = {
+        name
+        for name in jax_norms.__all__
+        if "implementation" in getattr(jax_norms, name).__annotations__
+    }
+    assert functions == {name.split("-")[0] for name in CASES}
+
+
+@every_case
+@pytest.mark.parametrize("implementation", [None, "cuda"])
+def test_cuda_lowering_calls_registered_targets(case, implementation, native):
+    forward = custom_calls(case.function(implementation), *case.arguments())
+    both = custom_calls(case.value_and_grad(implementation), *case.arguments())
+    assert (len(forward), len(both)) == case.calls
+    assert set(forward + both) <= set(native.handlers())
+
+
+def test_target_names_carry_a_version(native):
+    assert all(name.rpartition("_v")[2].isdigit() for name in native.handlers())
+
+
+@every_case
+def test_xla_implementation_is_plain_jax(case):
+    assert custom_calls(case.value_and_grad("xla"), *case.arguments()) == []
+    assert "custom_vjp" not in str(jax.make_jaxpr(case.function("xla"))(*case.arguments()))
+
+
+@every_case
+def test_cuda_implementation_refuses_other_platforms(case):
+    traced = jax.jit(case.function("cuda")).trace(*case.arguments())
+    with pytest.raises(RuntimeError, match="lowered for cpu, not for an NVIDIA GPU"):
+        traced.lower(lowering_platforms=("cpu",))
+
+
+def test_float16_loss_has_a_statistics_and_a_gradient_kernel(native):
+    gradient = jax.grad(lambda x: jax_norms.cross_entropy(x, jnp.zeros(4, int)))
+    assert custom_calls(gradient, normal((4, 8), jnp.float16)) == [
+        "jax_norms_cross_entropy_forward_v1",
+        "jax_norms_cross_entropy_backward_v1",
+    ]
+
+
+@pytest.fixture
+def broken_kernels(monkeypatch):
+    monkeypatch.setattr(extension, "kernel_problem", lambda: "the driver is too old")
+    primitive._warn_once.cache_clear()
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_losing_the_kernels_on_a_gpu_warns_once(broken_kernels):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert custom_calls(jax_norms.rms_norm, normal((2, 8))) == []
+        assert custom_calls(jax_norms.layer_norm, normal((2, 8))) == []
+    assert ["the driver is too old" in str(warning.message) for warning in caught] == [True]
+
+
+def test_cuda_implementation_never_falls_back(broken_kernels):
+    with pytest.raises(RuntimeError, match="the driver is too old"):
+        lowered_for_cuda(lambda x: jax_norms.rms_norm(x, implementation="cuda"), normal((2, 8)))

@@ -1,0 +1,52 @@
+"""The command-line programs, run as a user would."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_norms
+from jax_norms._src import diagnosis
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, cwd):
+    command = [sys.executable, *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def test_diagnosis_checks_every_op(tmp_path):
+    lines = [line.split() for line in run("-m", "jax_norms", cwd=tmp_path).splitlines()]
+    assert {words[0] for words in lines if words[1:2] == ["ok"]} == set(jax_norms.__all__)
+    runs = ["Kernels", "run", "on", "this", "GPU"] in lines
+    assert runs == (diagnosis.why_kernels_cannot_run() is None)
+
+
+def test_diagnosis_can_require_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(diagnosis, "why_kernels_cannot_run", lambda: "the driver is too old")
+    monkeypatch.setattr(diagnosis, "_examples", dict)
+    assert diagnosis.main(["--require-gpu"]) == 1
+    assert "do not run: the driver is too old" in capsys.readouterr().out
+
+
+def test_diagnosis_reports_a_wrong_op(monkeypatch, capsys):
+    examples = {"rms_norm": diagnosis._examples()["rms_norm"]}
+    monkeypatch.setattr(diagnosis, "_examples", lambda: examples)
+    monkeypatch.setattr(
+        jax_norms,
+        "rms_norm",
+        lambda x, scale, implementation: x * scale + (implementation == "xla"),
+    )
+    assert diagnosis.main([]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_example_trains_like_plain_jax(tmp_path):
+    table = run(ROOT / "examples/train_lm.py", "--steps", 40, cwd=tmp_path).splitlines()[-2:]
+    (first, final, _), (plain_first, plain_final, _) = (map(float, r.split()[-3:]) for r in table)
+    assert final < 0.7 * first
+    assert (first, final) == pytest.approx((plain_first, plain_final), rel=0.02)
