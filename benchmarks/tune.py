@@ -1,6 +1,6 @@
 """Times every combination of some launch-plan choices, without compiling again.
 
-python -m benchmarks.tune 'rms_norm*' --forward row_norm_forward elements=16,32 stages=2,3,4
+python -m benchmarks.tune 'rms_norm*' --forward row_norm_forward elements=16,32 waves=1,4
 """
 
 import argparse
@@ -25,7 +25,7 @@ Plan = dict[str, int]
 
 def _plans(kernel: str, knobs: Sequence[str]) -> list[Plan]:
     values = dict(knob.split("=") for knob in knobs)
-    names = [f"{kernel}.{name}" for name in values]
+    names = [name if "." in name else f"{kernel}.{name}" for name in values]
     grid = itertools.product(*(map(int, text.split(",")) for text in values.values()))
     return [dict(zip(names, combination, strict=True)) for combination in grid]
 

@@ -48,12 +48,26 @@ class TestRowsWiderThanABlock:
 
 
 @pytest.mark.parametrize("x_dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.parametrize(("elements", "stages"), [(8, 1), (16, 2), (24, 3), (32, 7)])
-def test_every_norm_variant(elements, stages, x_dtype, override_plans):
-    knobs = {"elements": elements, "stages": stages}
-    kernels = ("row_norm_forward", "row_norm_backward")
-    override_plans({f"{k}.{knob}": value for k in kernels for knob, value in knobs.items()})
+@pytest.mark.parametrize("plan",
+    [
+        *({"row_norm_forward.elements": elements} for elements in (16, 24, 32)),
+        *({"row_norm_backward.elements": elements} for elements in (8, 16, 24)),
+    ],
+    ids=str,
+)
+def test_every_norm_variant(plan, x_dtype, override_plans):
+    override_plans(plan)
     check_random_norm("layer_norm", (3001, 2050), "cuda", x_dtype)
+    x = normal((3001, 2050), x_dtype)
+    check_norm("rms_norm", x, normal((2050,)), None, "cuda")
+
+
+@pytest.mark.parametrize("x_dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("chunks", [1, 2, 4])
+def test_every_variant_for_small_inputs(chunks, x_dtype, override_plans):
+    override_plans({"row_norm_direct.chunks": chunks})
+    check_random_norm("layer_norm", (21, 1000), "cuda", x_dtype)
+    check_norm("rms_norm", normal((21, 1000), x_dtype), normal((1000,)), None, "cuda")
 
 
 @pytest.mark.parametrize(

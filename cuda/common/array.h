@@ -42,18 +42,6 @@ struct Parameter {
 // The widest access that a thread can make.
 constexpr int kChunkBytes = 16;
 
-// Elements in a chunk of the widest of these arrays. Narrower ones then use half-width accesses,
-// so that a thread meets the same elements of each.
-inline int chunk_size(std::initializer_list<Array> arrays) {
-  int size = kChunkBytes / 2;
-  for (const Array& array : arrays) {
-    if (array && kChunkBytes / bytes_of(array.dtype) < size) {
-      size = kChunkBytes / bytes_of(array.dtype);
-    }
-  }
-  return size;
-}
-
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 __host__ __device__ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -3,40 +3,46 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/staging.cuh"
+
 namespace jax_norms {
 namespace {
 
 constexpr int kMaxThreads = 1024;
 
-// A block takes `columns` columns, and splits their rows among blockDim.x / columns threads each.
+constexpr int kBatch = 8;
+
+// A block takes 2^column_bits columns, and splits the rows of each among several threads.
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
-    sum_columns_kernel(RowsShape shape, ColumnSum first, ColumnSum second, int columns,
-                       uint32_t tiles) {
-  __shared__ Real shared[kMaxThreads / 2];
-  const uint32_t tile = blockIdx.x % tiles, task = blockIdx.x / tiles;
-  const ColumnSum sum = task < shape.groups ? first : second;
-  const int64_t group = task < shape.groups ? task : task - shape.groups;
-  const int64_t column = int64_t{tile} * columns + threadIdx.x % columns;
-  const int lanes = blockDim.x / columns;
+    sum_columns_kernel(RowsShape shape, ColumnSum first, ColumnSum second, uint32_t tiles, int column_bits) {
+  Real* shared = dynamic_shared<Real>();
+  const uint32_t lanes = blockDim.x >> column_bits, lane = threadIdx.x >> column_bits;
+  const uint32_t task = second.total ? blockIdx.x / 2 : blockIdx.x;
+  const ColumnSum sum = second.total && blockIdx.x % 2 ? second : first;
+  const uint32_t group = shape.groups == 1 ? 0 : task / tiles;
+  const int64_t column =
+      (int64_t{task - group * tiles} << column_bits) + threadIdx.x - (lane << column_bits);
+  const int rows = column < shape.width ? shape.rows : 0;
+  const Real* from = sum.partials.as<Real>() + group * shape.rows * shape.width + column;
 
   Real total = 0;
-  if (column < shape.width) {
-    const Real* from = sum.partials.as<Real>() + group * shape.rows * shape.width + column;
-#pragma unroll 8
-    for (int row = threadIdx.x / columns; row < shape.rows; row += lanes) {
-      total += from[row * shape.width];
+#pragma unroll 1
+  for (int start = lane; start < rows; start += kBatch * lanes) {
+    Real batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = start + i * lanes;
+      batch[i] = row < rows ? from[row * shape.width] : 0;
     }
+    total += fold<Sum, kBatch>([&](int i) { return batch[i]; });
   }
-  for (int half = blockDim.x / 2; half >= columns; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) shared[threadIdx.x - half] = total;
-    __syncthreads();
-    if (threadIdx.x < half) total += shared[threadIdx.x];
-    __syncthreads();
-  }
-  if (threadIdx.x < columns && column < shape.width) {
-    sum.total.as<Real>()[group * shape.width + column] = total;
-  }
+  shared[threadIdx.x] = total;
+  __syncthreads();
+  if (lane > 0 || rows == 0) return;
+#pragma unroll 8
+  for (int i = 1; i < lanes; ++i) total += shared[(i << column_bits) + threadIdx.x];
+  sum.total.as<Real>()[group * shape.width + column] = total;
 }
 
 }  // namespace
@@ -44,16 +50,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 void sum_columns(RowsShape shape, ColumnSum first, ColumnSum second, cudaStream_t stream) {
   if (!first.total) std::swap(first, second);
   if (!first.total) return;
-  // The time is all latency, so a thread has about one batch of 8 loads.
-  const int fewest_columns = std::bit_ceil<uint64_t>(std::min<int64_t>(shape.width, 8));
-  const int lanes = std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(shape.rows, 8)),
-                                      kMaxThreads / fewest_columns);
-  const int columns = std::max(fewest_columns, 256 / lanes);
+  // The time is all latency, so a thread has as few batches of loads as can be.
+  const int lanes = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(shape.rows, kBatch)), 64);
+  const unsigned columns = std::max(lanes < 64 ? 32 : 16, 128 / lanes), threads = lanes * columns;
   const uint32_t tiles = ceil_div(shape.width, columns);
-  launch(
-      first.total.dtype == DType::kFloat64 ? sum_columns_kernel<double> : sum_columns_kernel<float>,
-      tiles * shape.groups * (second.total ? 2 : 1), {lanes * columns}, stream, shape, first,
-      second, columns, tiles);
+  launch(first.total.dtype == DType::kFloat64 ? sum_columns_kernel<double> : sum_columns_kernel<float>,
+         tiles * shape.groups * (second.total ? 2 : 1),
+         {static_cast<int>(threads), static_cast<int>(threads) * bytes_of(first.total.dtype)}, stream, shape, first,
+         second, tiles, std::countr_zero(columns));
 }
 
 }  // namespace jax_norms

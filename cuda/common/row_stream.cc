@@ -23,6 +23,8 @@ Stream plan_stream(int64_t rows, int64_t width, StreamChoices choices, StreamNee
   const int64_t filling = ceil_div(int64_t{device.multiprocessors} * kMaxStreamBlock, rows);
   int64_t threads =
       std::min(thread_batches, std::max(ceil_div(thread_batches, choices.batches), filling));
+  // Fewer lanes than this would read only part of each cache line.
+  threads = std::max(threads, std::min<int64_t>(thread_batches, tuned("stream", "min_lanes", 8)));
   if (needs.reduces_rows) threads = std::min<int64_t>(threads, max_block * device.max_cluster);
 
   Stream stream = {.rows = rows, .width = width, .arrays = needs.arrays};

@@ -1,5 +1,4 @@
-// One thread's part in a Stream. Accesses are aligned chunks whatever the width, so the first and
-// last chunk of a row may be partly outside it.
+// One thread's part in a Stream.
 #pragma once
 
 #include "common/row_stream.h"
@@ -65,13 +64,13 @@ class RowStreamer {
   }
 
   __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
-    slot(batch, which).fetch(array, batch.run);
+    slots_.fetch(slot(batch, which), array, batch.run);
   }
 
-  // Values outside the row are arbitrary.
-  __device__ __forceinline__ void read(const Batch& batch, int which, Array array,
+  // Values outside the row are `filler`.
+  __device__ __forceinline__ void read(const Batch& batch, int which, Array array, Real filler,
                                        Values& values) const {
-    slot(batch, which).read(array.dtype, values);
+    slots_.read(slot(batch, which), array, batch.run, filler, values);
   }
 
   __device__ __forceinline__ void store_zeros(Array array) const {
@@ -106,18 +105,7 @@ class RowStreamer {
 
   __device__ __forceinline__ Batch batch_at(int index, int stage) const {
     const uint32_t position = first_position_ + index * kBatchChunks * spacing();
-    uint32_t mask = Run::kWhole;
-    if (position < phase_ || position + (kBatchChunks - 1) * spacing() + F::kChunk > end_) {
-      mask = 0;
-#pragma unroll
-      for (int c = 0; c < kBatchChunks; ++c) {
-        const uint32_t start = position + c * spacing();
-        const uint32_t inside = min(end_ - min(start, end_), uint32_t{F::kChunk});
-        mask |= ((1u << inside) - 1) << c * F::kChunk;
-      }
-      if (position == 0) mask &= ~0u << phase_;
-    }
-    return {position, stage, {origin_ + position, static_cast<int>(spacing()), mask}};
+    return {position, stage, Run::at(origin_, position, spacing(), phase_, end_)};
   }
 
   template <typename Fetch>
@@ -126,11 +114,12 @@ class RowStreamer {
     commit_copies();
   }
 
-  __device__ Slot<F, kBatchChunks> slot(const Batch& batch, int which) const {
-    return Slot<F, kBatchChunks>(batch.stage * stream_.arrays + which);
+  __device__ int slot(const Batch& batch, int which) const {
+    return which * stream_.stages + batch.stage;
   }
 
   const Stream& stream_;
+  const Slots<F, kBatchChunks> slots_;
   int64_t origin_;
   uint32_t phase_, end_, first_position_;
   int batches_;

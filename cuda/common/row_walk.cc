@@ -15,51 +15,82 @@ constexpr int kLargestChunk = kChunkBytes / 2;
 // Rows this far apart start equally far into a chunk.
 int alignment_period(int64_t width, int chunk) { return chunk / std::gcd<int64_t>(width, chunk); }
 
-int64_t choose_squads(const Walk& walk, int64_t resident_squads, int waves, WalkNeeds needs) {
-  const auto [groups, rows, width] = walk.shape;
-  int64_t squads = resident_squads * waves / groups;
-  // Groups that do not divide the GPU evenly leave part of it idle. Several waves even that out.
-  if (squads * groups * 8 < resident_squads * waves * 7) {
-    squads = ceil_div(resident_squads * std::max(waves, 4), groups);
-  }
-  if (needs.sums_columns) squads = std::min(squads, max_summing_squads(walk.shape));
+// A walk whose blocks are shaped but not yet counted.
+struct Candidate {
+  Walk walk;
+  int64_t resident_squads;
 
-  const int64_t one_row_each = ceil_div(rows, walk.team.per_block);
+  int64_t resident_rows() const { return resident_squads * walk.team.per_block; }
+};
+
+Candidate shape_blocks(RowsShape shape, WalkNeeds needs, WalkVariant variant) {
+  const Device device = current_device();
+  const int chunks = variant.elements / needs.chunk;
+  // A stage holds a thread's chunks of each array, and one of the row's scalars.
+  const int ring_bytes =
+      walk_stages(chunks) * (needs.arrays * chunks * kChunkBytes + (needs.chunk == 2 ? 8 : 4));
+  const int max_block = std::min({variant.max_block, device.shared_bytes / ring_bytes,
+                                  tuned(needs.name, "max_block", variant.max_block)});
+  const TeamShape team =
+      shape_team(ceil_div(chunks_per_row(shape.width, needs.chunk), chunks), max_block,
+                 needs.reduces_rows ? device.max_cluster : 1, shape.rows);
+  const Walk walk = {.kernel = variant.kernel,
+                     .shape = shape,
+                     .team = team,
+                     .arrays = needs.arrays,
+                     .shared_bytes = team.block_threads() * ring_bytes};
+  const int64_t resident = resident_blocks(variant.kernel, walk.block());
+  return {walk, resident == 0 ? 0 : std::max<int64_t>(resident / team.blocks, 1)};
+}
+
+bool is_better(const Candidate& next, const Candidate& best) {
+  if (next.resident_squads == 0) return false;
+  if (best.resident_squads == 0) return true;
+  if (next.walk.splits_rows() != best.walk.splits_rows()) return best.walk.splits_rows();
+  // If all rows start at once, the time is all latency, and fewer columns a thread are quicker.
+  const RowsShape shape = best.walk.shape;
+  if (best.resident_rows() >= shape.groups * shape.rows && best.walk.team.blocks == 1) return false;
+  return next.resident_rows() > best.resident_rows();
+}
+
+int64_t choose_squads(const Candidate& candidate, WalkNeeds needs) {
+  const auto [groups, rows, width] = candidate.walk.shape;
+  const int waves = tuned(needs.name, "waves", needs.waves);
+  const int64_t wanted = candidate.resident_squads * waves;
+  int64_t squads = wanted / groups;
+  // Groups that do not divide the GPU evenly leave part of it idle. Several waves even that out.
+  if (squads * groups * 8 < wanted * 7) {
+    squads = ceil_div(candidate.resident_squads * std::max(waves, 4), groups);
+  }
+  if (needs.sums_columns) squads = std::min(squads, max_summing_squads(candidate.walk.shape));
+
+  const int per_block = candidate.walk.team.per_block;
+  const int64_t one_row_each = ceil_div(rows, per_block);
   const int period = alignment_period(width, needs.chunk);
-  const int multiple = period / std::gcd(period, walk.team.per_block);
+  const int multiple = period / std::gcd(period, per_block);
   if (squads >= one_row_each) return one_row_each;
   return std::min(std::max<int64_t>(squads / multiple, 1) * multiple, one_row_each);
 }
 
 }  // namespace
 
-WalkChoices tuned(const char* kernel, WalkChoices chosen) {
-  return {tuned(kernel, "elements", chosen.elements), tuned(kernel, "max_block", chosen.max_block),
-          tuned(kernel, "stages", chosen.stages), tuned(kernel, "waves", chosen.waves)};
-}
+Walk plan_walk(RowsShape shape, WalkNeeds needs, std::initializer_list<WalkVariant> variants) {
+  const int forced = tuned(needs.name, "elements", 0);
+  Candidate best = {};
+  for (const WalkVariant& variant : variants) {
+    if (forced && variant.elements != forced) continue;
+    const Candidate next = shape_blocks(shape, needs, variant);
+    if (is_better(next, best)) best = next;
+  }
+  require(best.resident_squads > 0, "the launch plan does not fit this GPU");
 
-Walk plan_walk(const void* kernel, RowsShape shape, WalkChoices choices, WalkNeeds needs) {
-  const Device device = current_device();
-  const int chunks = choices.elements / needs.chunk;
-  const int real_bytes = needs.chunk == 2 ? 8 : 4;
-  // A stage holds a thread's chunks of each array, and one of the row's scalars.
-  const int stage_bytes = needs.arrays * chunks * kChunkBytes + real_bytes;
-  // Column sums leave through shared memory.
-  const int sums_bytes = needs.sums_columns ? choices.elements * real_bytes : 0;
-
-  Walk walk = {.shape = shape, .arrays = needs.arrays};
-  walk.team = shape_team(ceil_div(chunks_per_row(shape.width, needs.chunk), chunks),
-                         std::min(choices.max_block, device.shared_bytes / stage_bytes),
-                         needs.reduces_rows ? device.max_cluster : 1, shape.rows);
-  const int threads = walk.team.block_threads();
-  walk.stages = std::clamp(device.shared_bytes / (threads * stage_bytes), 1, choices.stages);
-  walk.shared_bytes = threads * std::max(walk.stages * stage_bytes, sums_bytes);
-
-  const int64_t resident = resident_blocks(kernel, walk.block());
-  require(resident > 0, "the launch plan does not fit this GPU");
-  walk.squads =
-      choose_squads(walk, std::max<int64_t>(resident / walk.team.blocks, 1), choices.waves, needs);
-  require(shape.rows / walk.squads < std::numeric_limits<int>::max() / 2, "too many rows");
+  Walk walk = best.walk;
+  walk.squads = choose_squads(best, needs);
+  walk.step_rows = walk.squads * walk.team.per_block;
+  require(shape.rows / walk.step_rows < std::numeric_limits<int>::max() / 2, "too many rows");
+  walk.full_steps = shape.rows / walk.step_rows;
+  walk.last_step_rows = shape.rows % walk.step_rows;
+  walk.step_elements = walk.step_rows * shape.width;
   return walk;
 }
 

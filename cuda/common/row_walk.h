@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/device.h"
 #include "common/team.h"
@@ -14,39 +15,51 @@ struct RowsShape {
   int64_t groups, rows, width;
 };
 
-// The free choices of a walk. `tuned` can override each.
-struct WalkChoices {
+// Rows in a thread's prefetch ring. Deeper rings measured no faster.
+__host__ __device__ constexpr int walk_stages(int chunks) { return chunks >= 4 ? 2 : 3; }
+
+// One instance of a kernel that walks.
+struct WalkVariant {
+  const void* kernel;
   int elements;   // Columns per thread.
   int max_block;  // Wider rows are shared by several blocks.
-  int stages;     // Rows in each thread's prefetch ring.
-  int waves;      // Blocks launched for each one that the GPU can hold.
 };
 
-WalkChoices tuned(const char* kernel, WalkChoices chosen);
-
-// What a kernel needs of its walk.
 struct WalkNeeds {
+  const char* name;  // For `tuned`.
   int chunk;
   int arrays;         // Arrays prefetched for each row.
   bool reduces_rows;  // If not, clusters are of no use.
   bool sums_columns;
+  int waves = 1;  // Blocks launched for each one that the GPU can hold.
 };
 
 struct Walk {
+  const void* kernel;
   RowsShape shape;
   TeamShape team;
   int squads;  // Sets of `team.blocks` blocks that work on each group.
-  int stages;
   int arrays;
   int shared_bytes;
+  // In each step a group's teams take `step_rows` rows, and in the last whatever is left.
+  int step_rows, full_steps, last_step_rows;
+  int64_t step_elements;
 
   int64_t blocks() const { return shape.groups * squads * team.blocks; }
   BlockShape block() const { return {team.block_threads(), shared_bytes, team.cluster()}; }
   // Whether a row's reduction has to go through global memory, between two launches.
   bool splits_rows() const { return team.blocks > 1 && !team.clustered; }
+
+  // The kernel's parameters are a Walk, then `arguments`.
+  template <typename... Arguments>
+  void launch(cudaStream_t stream, Arguments... arguments) const {
+    void* pointers[] = {const_cast<Walk*>(this), &arguments...};
+    launch_untyped(kernel, blocks(), block(), stream, pointers);
+  }
 };
 
-Walk plan_walk(const void* kernel, RowsShape shape, WalkChoices choices, WalkNeeds needs);
+// Picks the variant that keeps the most rows on the GPU at once. They are in ascending order.
+Walk plan_walk(RowsShape shape, WalkNeeds needs, std::initializer_list<WalkVariant> variants);
 
 // The most squads that a walk which sums columns has for each group, on any GPU. Each writes one
 // partial sum for every column.

@@ -2,38 +2,39 @@
 // so many loads are in flight without registers to hold them or barriers to order them.
 #pragma once
 
-#include "common/chunk.cuh"
+#include "common/chunk_run.cuh"
 #include "common/team.cuh"
 
 namespace jax_norms {
 
+// Copies that straddle 128-byte lines of shared memory measured up to 15% slower.
 template <typename T>
 __device__ T* dynamic_shared() {
-  extern __shared__ Bits dynamic_shared_memory[];
+  extern __shared__ __align__(128) Bits dynamic_shared_memory[];
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
 // Starts a copy of kBytes, of which only the first `bytes` are read. The rest become zero.
 template <int kBytes>
-__device__ __forceinline__ void copy_async(void* to, const void* from, int bytes = kBytes) {
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes = kBytes) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (kBytes == kChunkBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(bytes)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(kBytes), "r"(bytes)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(bytes) : "memory");
   }
 #else
+  void* shared = __cvta_shared_to_generic(to);
   if (kBytes == kChunkBytes && bytes == kBytes) {
-    *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
-    return;
+    *static_cast<Bits*>(shared) = *static_cast<const Bits*>(from);
+  } else {
+    for (int i = 0; i < kBytes; ++i) {
+      static_cast<char*>(shared)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
+    }
   }
-  for (int i = 0; i < kBytes; ++i) {
-    static_cast<char*>(to)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
-  }
+  asm volatile("" ::: "memory");
 #endif
 }
 
@@ -44,56 +45,77 @@ __device__ __forceinline__ void commit_copies() {
 #endif
 }
 
-// Waits until at most the `pending` latest batches are unfinished.
-template <int kTried = 0>
-__device__ __forceinline__ void await_copies(int pending) {
+// Waits until at most the kPending latest batches are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  // The instruction takes only a constant. Waiting for more than was asked is safe.
-  if constexpr (kTried < 5) {
-    if (pending > kTried) return await_copies<kTried + 1>(pending);
-  }
-  asm volatile("cp.async.wait_group %0;" ::"n"(kTried) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 
-// This thread's room for kChunks chunks. Slots are numbered from the start of shared memory.
+// The instruction takes only a constant. Waiting for more than was asked is safe.
+__device__ __forceinline__ void await_copies(int pending) {
+  await_copies<3>();
+  if (pending < 3) await_copies<2>();
+  if (pending < 2) await_copies<1>();
+  if (pending < 1) await_copies<0>();
+}
+
+// This thread's rooms for one run each, numbered from the start of shared memory.
 template <typename F, int kChunks>
-class Slot {
+class Slots {
  public:
   using Run = ChunkRun<F, kChunks>;
 
-  __device__ explicit Slot(int index)
-      : first_(dynamic_shared<Bits>() + index * kChunks * blockDim.x + threadIdx.x) {}
+  __device__ Slots() {
+    first_ = shared_address(dynamic_shared<Bits>()) + threadIdx.x / kWarp * kChunks * kChunkStride +
+             threadIdx.x % kWarp * kChunkBytes;
+    asm volatile("" : "+r"(first_));  // Or the compiler derives it again at every use.
+  }
 
   // Reads nothing past the run's last element. A chunk that starts in the row before is read
   // from its start, which is inside the array.
-  __device__ __forceinline__ void fetch(Array array, const Run& run) const {
-    if (run.mask == Run::kWhole) {
+  __device__ __forceinline__ void fetch(int slot, Array array, const Run& run) const {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) fetch_chunk(array, run, c, F::kChunk);
-    } else {
-#pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
-        const uint32_t mask = F::chunk_mask(run.mask, c);
-        if (mask != 0) fetch_chunk(array, run, c, 32 - __clz(mask));
-      }
+    for (int c = 0; c < kChunks; ++c) {
+      if (run.covers(c)) fetch_chunk(address(slot, c), array, run.address(array, c), F::kChunk);
     }
+    run.for_cut_chunks([&](int c) {
+      fetch_chunk(address(slot, c), array, run.address(array, c), 32 - __clz(run.chunk_mask(c)));
+    });
   }
 
-  // Values outside the run's mask are arbitrary.
-  __device__ __forceinline__ void read(DType dtype, typename F::Real (&values)[Run::kCount]) const {
-    Bits bits[kChunks];
+  // Values outside the row are `filler`.
+  __device__ __forceinline__ void read(int slot, Array array, const Run& run,
+                                       typename F::Real filler,
+                                       typename Run::Values& values) const {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) bits[c] = first_[c * blockDim.x];
-    unpack<F>(dtype, bits, values);
+    for (auto& value : values) value = filler;
+    Bits bits[kChunks] = {};
+    if (filler != 0) pack<F>(array, values, bits);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      uint32_t* words = bits[c].words;
+      if (run.touches(c)) {
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(address(slot, c)));
+      }
+    }
+    unpack<F>(array, bits, values);
+    if (run.cut) run.fill_outside(values, filler);
   }
 
  private:
-  __device__ __forceinline__ void fetch_chunk(Array array, const Run& run, int chunk,
-                                              int elements) const {
-    Bits* to = first_ + chunk * blockDim.x;
-    const int bytes = F::element_bytes(array.dtype);
-    const char* from = address_of<F>(array, run.element) + chunk * run.spacing * bytes;
+  static constexpr int kChunkStride = kWarp * kChunkBytes;
+
+  __device__ uint32_t address(int slot, int chunk) const {
+    return first_ + slot * blockDim.x * (kChunks * kChunkBytes) + chunk * kChunkStride;
+  }
+
+  __device__ __forceinline__ static void fetch_chunk(uint32_t to, Array array, const char* from,
+                                                     int elements) {
+    const int bytes = F::element_bytes(array);
     if (bytes * F::kChunk == kChunkBytes) {
       copy_async<kChunkBytes>(to, from, elements * bytes);
     } else {
@@ -101,7 +123,7 @@ class Slot {
     }
   }
 
-  Bits* const first_;
+  uint32_t first_;
 };
 
 }  // namespace jax_norms

@@ -2,6 +2,7 @@
 // operations depends on the team's shape alone, so results repeat bit for bit.
 #pragma once
 
+#include "common/cluster_mailbox.cuh"
 #include "common/math.cuh"
 #include "common/team.h"
 
@@ -26,96 +27,17 @@ struct Max {
   static constexpr Real kIdentity = -kInfinity<Real>;
 };
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
-// Lets the blocks of a cluster write into each other's shared memory. The cluster's own barrier
-// would do, but it also waits for every outstanding store to global memory.
-class ClusterMailbox {
- public:
-  // Every thread of the cluster calls `open` and, before the first exchange, `await_peers`.
-  __device__ void open() {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) {
-      for (uint64_t& barrier : barriers_) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&barrier)));
-      }
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-  }
-
-  __device__ void await_peers() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-  }
-
-  // Writes `value` to `slot` as block `peer` sees it.
-  template <typename Real>
-  __device__ void send(int round, int peer, Real* slot, Real value) {
-#if __CUDA_ARCH__ >= 900
-    const uint32_t to = in_block(slot, peer), barrier = in_block(&barriers_[round & 1], peer);
-    if constexpr (sizeof(Real) == 4) {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
-          "f"(value), "r"(barrier)
-          : "memory");
-    } else {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(to),
-          "d"(value), "r"(barrier)
-          : "memory");
-    }
-#endif
-  }
-
-  // Waits until this block has been sent `bytes` in this round.
-  __device__ void receive(int round, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    const uint32_t barrier = shared_address(&barriers_[round & 1]);
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
-                   "r"(bytes)
-                   : "memory");
-    }
-    uint32_t arrived;
-    do {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-          "  selp.u32 %0, 1, 0, p; }"
-          : "=r"(arrived)
-          : "r"(barrier), "r"(round >> 1 & 1)
-          : "memory");
-    } while (!arrived);
-#endif
-  }
-
- private:
-#if __CUDA_ARCH__ >= 900
-  __device__ static uint32_t in_block(const void* pointer, int peer) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(pointer)), "r"(peer));
-    return address;
-  }
-#endif
-
-  uint64_t barriers_[2];
-};
-
-// Combines neighbouring runs of `lanes` lanes, rounded up to a power of two.
+// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kMinTeam.
 template <typename Op, typename Real, int kCount>
 __device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    if (distance >= lanes) break;
 #pragma unroll
-    for (Real& value : values) value = Op()(value, __shfl_xor_sync(~0u, value, distance));
+    for (Real& value : values) {
+      // Shuffling in any case is quicker than a branch.
+      const Real other = __shfl_xor_sync(~0u, value, distance);
+      if (distance < kMinTeam || distance < lanes) value = Op()(value, other);
+    }
   }
 }
 
@@ -127,9 +49,8 @@ struct TeamPlace {
   uint32_t squad;  // Which set of blocks this is, counting those that share rows as one.
 
   __device__ explicit TeamPlace(TeamShape shape) {
-    const bool packed = shape.per_block > 1;
-    member = packed ? threadIdx.x & (shape.threads - 1) : threadIdx.x;
-    team = packed ? threadIdx.x >> (__ffs(shape.threads) - 1) : 0;
+    member = threadIdx.x & ((1 << shape.member_bits) - 1);
+    team = threadIdx.x >> shape.member_bits;
     squad = shape.blocks == 1 ? blockIdx.x : blockIdx.x / shape.blocks;
     block = blockIdx.x - squad * shape.blocks;
   }
@@ -138,11 +59,12 @@ struct TeamPlace {
 };
 
 // Every thread of the block, and of the cluster, makes the same calls, and all get the result.
-template <typename Real>
+// Without kClusters the team is at most a block, and the code is shorter.
+template <typename Real, bool kClusters = true>
 class Team {
  public:
   __device__ Team(TeamShape shape, int block) : shape_(shape), block_(block) {
-    if (shape_.clustered) storage().mailbox.open();
+    if (clustered()) storage().mailbox.open();
   }
 
   template <typename Op, int kCount>
@@ -150,30 +72,9 @@ class Team {
     static_assert(kCount <= kMaxValues);
     reduce_lanes<Op>(values, shape_.threads);
     if (shape_.threads <= kWarp) return;
-
+    reduce_warps<Op>(values);
+    if (clustered()) reduce_blocks<Op>(values);
     // Rounds alternate between two sets of slots, so that one barrier a round is enough.
-    Storage& shared = storage();
-    auto& by_warp = shared.by_warp[round_ & 1];
-    if (threadIdx.x % kWarp == 0) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) by_warp[i][threadIdx.x / kWarp] = values[i];
-    }
-    __syncthreads();
-    gather<Op>(values, by_warp, shape_.threads / kWarp);
-
-    if (shape_.clustered) {
-      auto& by_block = shared.by_block[round_ & 1];
-      if (!peers_ready_) shared.mailbox.await_peers();
-      peers_ready_ = true;
-      if (threadIdx.x < shape_.blocks) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          shared.mailbox.send(round_, threadIdx.x, &by_block[i][block_], values[i]);
-        }
-      }
-      shared.mailbox.receive(round_, shape_.blocks * kCount * sizeof(Real));
-      gather<Op>(values, by_block, shape_.blocks);
-    }
     round_ = (round_ + 1) & 3;
   }
 
@@ -187,8 +88,12 @@ class Team {
  private:
   static constexpr int kMaxValues = 3;
 
+  struct alignas(4 * sizeof(Real)) Quad {
+    Real slots[4];
+  };
+
   struct Storage {
-    Real by_warp[2][kMaxValues][kWarp];
+    Quad by_warp[2][kMaxValues][kWarp / 4];
     Real by_block[2][kMaxValues][kMaxCluster];
     ClusterMailbox mailbox;
   };
@@ -198,17 +103,55 @@ class Team {
     return shared;
   }
 
-  // Combines the first `count` slots of each value.
-  template <typename Op, int kCount, int kSlots>
-  __device__ __forceinline__ static void gather(Real (&values)[kCount],
-                                                const Real (&slots)[kMaxValues][kSlots],
-                                                int count) {
-    const int slot = threadIdx.x & ((1 << (32 - __clz(count - 1))) - 1);
+  __device__ bool clustered() const { return kClusters && shape_.clustered; }
+
+  // Slots are read four at a time, so the last warp pads its quad.
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce_warps(Real (&values)[kCount]) const {
+    auto& quads = storage().by_warp[round_ & 1];
+    const int warps = static_cast<uint32_t>(shape_.threads) / kWarp;
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    if (lane == 0 || (warp == warps - 1 && warp % 4 + lane < 4)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        reinterpret_cast<Real*>(quads[i])[warp + lane] =
+            lane == 0 ? values[i] : Op::template kIdentity<Real>;
+      }
+    }
+    __syncthreads();
+    const auto combined = [&](int i, int index) {
+      const Quad quad = quads[i][index];
+      return Op()(Op()(quad.slots[0], quad.slots[1]), Op()(quad.slots[2], quad.slots[3]));
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = combined(i, 0);
+#pragma unroll 1
+    for (int index = 1; index * 4 < warps; ++index) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = Op()(values[i], combined(i, index));
+    }
+  }
+
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce_blocks(Real (&values)[kCount]) {
+    ClusterMailbox& mailbox = storage().mailbox;
+    auto& slots = storage().by_block[round_ & 1];
+    if (!peers_ready_) mailbox.await_peers();
+    peers_ready_ = true;
+    if (threadIdx.x < shape_.blocks) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mailbox.send(round_, threadIdx.x, &slots[i][block_], values[i]);
+    }
+    mailbox.receive(round_, shape_.blocks * kCount * sizeof(Real));
+    const int slot = threadIdx.x % kMaxCluster;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = slot < count ? slots[i][slot] : Op::template kIdentity<Real>;
+      values[i] = slot < shape_.blocks ? slots[i][slot] : Op::template kIdentity<Real>;
+#pragma unroll
+      for (int distance = 1; distance < kMaxCluster; distance *= 2) {
+        values[i] = Op()(values[i], __shfl_xor_sync(~0u, values[i], distance));
+      }
     }
-    reduce_lanes<Op>(values, count);
   }
 
   const TeamShape shape_;
@@ -217,14 +160,18 @@ class Team {
   bool peers_ready_ = false;
 };
 
-// Combines a thread's own terms, in four chains so that they need not wait for each other.
+// Combines a thread's own terms, in two chains so that they need not wait for each other.
 template <typename Op, int kCount, typename Term>
 __device__ __forceinline__ auto fold(Term term) {
-  static_assert(kCount % 4 == 0);
-  decltype(term(0)) chains[] = {term(0), term(1), term(2), term(3)};
+  decltype(term(0)) chains[] = {term(0), term(1)};
 #pragma unroll
-  for (int i = 4; i < kCount; ++i) chains[i % 4] = Op()(chains[i % 4], term(i));
-  return Op()(Op()(chains[0], chains[1]), Op()(chains[2], chains[3]));
+  for (int i = 2; i < kCount; ++i) chains[i % 2] = Op()(chains[i % 2], term(i));
+  return Op()(chains[0], chains[1]);
+}
+
+template <typename Real, int kCount>
+__device__ __forceinline__ Real dot(const Real (&a)[kCount], const Real (&b)[kCount]) {
+  return fold<Sum, kCount>([&](int i) { return a[i] * b[i]; });
 }
 
 }  // namespace jax_norms

@@ -18,6 +18,7 @@ struct TeamShape {
   int per_block;   // More than one only for teams within a warp.
   int blocks;      // Blocks that share a row.
   bool clustered;  // Whether those blocks reduce together. If not, each reduces its own part.
+  int member_bits = std::bit_width(static_cast<unsigned>(threads - 1));
 
   __host__ __device__ int block_threads() const { return threads * per_block; }
   int cluster() const { return clustered ? blocks : 1; }

@@ -6,15 +6,16 @@ namespace jax_norms {
 namespace {
 
 // One thread's work on one row.
-template <typename F>
+template <typename F, bool kPlain>
 class RowLoss {
  public:
   using Real = typename F::Real;
+  using Options = LossOptions<Real, kPlain>;
   using Streamer = RowStreamer<F>;
   using Batch = typename Streamer::Batch;
   static constexpr int kCount = Streamer::kCount;
 
-  __device__ RowLoss(const CrossEntropy& problem, const LossOptions<Real>& options,
+  __device__ RowLoss(const CrossEntropy& problem, const Options& options,
                      const Stream& stream)
       : streamer(stream),
         selected(streamer.exists && (!problem.selected || problem.selected[streamer.row])),
@@ -34,10 +35,13 @@ class RowLoss {
     }
     softmax.raise_peak(team.template reduce<Max>(softmax.peak));
     // One thread has the label's logit and the rest have 0, so a sum spreads it.
-    Real sums[] = {softmax.others, softmax.picked, softmax.spread};
+    Real sums[kPlain ? 2 : 3] = {softmax.others, softmax.picked};
+    if constexpr (!kPlain) sums[2] = softmax.spread;
     team.template reduce<Sum>(sums);
-    if (!selected) return {.peak = 0};
-    return {softmax.peak, sums[0], has_label() ? sums[1] : kNaN<Real>, sums[2]};
+    softmax.others = sums[0];
+    softmax.picked = has_label() ? sums[1] : kNaN<Real>;
+    if constexpr (!kPlain) softmax.spread = sums[2];
+    return selected ? softmax : Softmax<Real>{.peak = 0};
   }
 
   __device__ __forceinline__ void restart() const { streamer.restart(fetcher()); }
@@ -46,9 +50,9 @@ class RowLoss {
     const SoftmaxGradient<Real> gradient = softmax.gradient(options_, d_loss_);
     streamer.for_each_batch(fetcher(), [&](const Batch& batch) {
       Real values[kCount];
-      streamer.read(batch, 0, problem_.logits, values);
+      streamer.read(batch, 0, problem_.logits, 0, values);
       Real at_label = gradient.at_label;
-      if (options_.softcap == 0) {
+      if (!options_.caps()) {
 #pragma unroll
         for (Real& z : values) z = gradient.at(z);
       } else {
@@ -76,11 +80,13 @@ class RowLoss {
 
   __device__ __forceinline__ void accumulate(const Batch& batch, Softmax<Real>& softmax) const {
     Real z[kCount];
-    streamer.read(batch, 0, problem_.logits, z);
-    options_.cap(z);
-    batch.run.fill_outside(z, -kInfinity<Real>);
+    streamer.read(batch, 0, problem_.logits, -kInfinity<Real>, z);
+    if (options_.caps()) {
+      options_.cap(z);
+      batch.run.fill_outside(z, -kInfinity<Real>);
+    }
     softmax.raise_peak(fmax(softmax.peak, fold<Max, kCount>([&](int i) { return z[i]; })));
-    if (options_.smoothing != 0) {
+    if (options_.smooths()) {
       softmax.spread += fold<Sum, kCount>([&](int i) {
         return batch.run.has(i) ? (softmax.peak - z[i]) * options_.class_share : 0;
       });
@@ -96,31 +102,31 @@ class RowLoss {
   }
 
   const CrossEntropy& problem_;
-  const LossOptions<Real>& options_;
+  const Options& options_;
   uint32_t label_ = 0;  // Negative labels wrap, and so fail the same test as large ones.
   Real d_loss_ = 0;
 };
 
-template <typename F>
-constexpr int kMinBlocks = F::kChunk == 2 ? 1 : 2;
+template <typename F, bool kPlain>
+constexpr int kMinBlocks = kPlain && F::kChunk > 2 ? 2 : 1;
 
-template <typename F>
-__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
+template <typename F, bool kPlain, bool kGradient>
+__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
     cross_entropy_forward_kernel(const __grid_constant__ CrossEntropy problem,
-                                 const __grid_constant__ LossOptions<typename F::Real> options,
+                                 const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
                                  const __grid_constant__ Stream stream) {
   using Real = typename F::Real;
-  const RowLoss<F> row(problem, options, stream);
+  const RowLoss<F, kPlain> row(problem, options, stream);
   Softmax<Real> softmax = {.peak = 0};
   // Teams that share a warp must reduce together, even if some have no row to read.
   if (row.selected || stream.team.threads < kWarp) {
     Team<Real> team(stream.team, row.streamer.place.block);
     softmax = row.measure(team);
   }
-  if (problem.d_logits && row.selected) {
+  if (kGradient && row.selected) {
     row.restart();
     row.store_gradient(softmax);
-  } else if (problem.d_logits) {
+  } else if (kGradient) {
     row.streamer.store_zeros(problem.d_logits);
   }
   if (row.streamer.exists && row.streamer.place.leads()) {
@@ -131,12 +137,12 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
   }
 }
 
-template <typename F>
-__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
+template <typename F, bool kPlain>
+__global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
     cross_entropy_backward_kernel(const __grid_constant__ CrossEntropy problem,
-                                  const __grid_constant__ LossOptions<typename F::Real> options,
+                                  const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
                                   const __grid_constant__ Stream stream) {
-  const RowLoss<F> row(problem, options, stream);
+  const RowLoss<F, kPlain> row(problem, options, stream);
   if (row.selected) {
     row.store_gradient(Softmax<typename F::Real>::load(problem.statistics, row.streamer.row));
   } else {
@@ -144,36 +150,47 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F>)
   }
 }
 
-template <typename F, typename Kernel>
-void run(Kernel kernel, const CrossEntropy& problem, StreamChoices choices, bool reduces_rows,
-         cudaStream_t stream) {
-  const Stream plan = plan_stream(problem.rows, problem.classes, choices,
-                                  {.chunk = F::kChunk,
-                                   .arrays = 1,
-                                   .reduces_rows = reduces_rows,
-                                   .revisits = reduces_rows && problem.d_logits});
-  launch(kernel, plan.blocks(), plan.block(), stream, problem,
-         LossOptions<typename F::Real>(problem), plan);
+template <typename F, bool kPlain>
+void run(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
+  const auto start = [&](auto kernel, const char* name, StreamChoices choices) {
+    const Stream plan = plan_stream(problem.rows, problem.classes, tuned(name, choices),
+                                    {.chunk = F::kChunk,
+                                     .arrays = 1,
+                                     .reduces_rows = forward,
+                                     .revisits = forward && problem.d_logits});
+    launch(kernel, plan.blocks(), plan.block(), stream, problem,
+           LossOptions<typename F::Real, kPlain>(problem), plan);
+  };
+  if (!forward) {
+    start(cross_entropy_backward_kernel<F, kPlain>, "cross_entropy_backward",
+          {.batches = 2, .max_block = 128, .stages = 2});
+  } else if (problem.d_logits) {
+    start(cross_entropy_forward_kernel<F, kPlain, true>, "cross_entropy_fused",
+          {.batches = 3, .max_block = 256, .stages = 2});
+  } else {
+    start(cross_entropy_forward_kernel<F, kPlain, false>, "cross_entropy_forward",
+          {.batches = 8, .max_block = 256, .stages = 2});
+  }
+}
+
+void dispatch(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
+  const bool plain = problem.label_smoothing == 0 && problem.softcap == 0;
+  with_format(problem.logits.dtype, [&]<typename F>(F) {
+    if constexpr (F::kChunk > 2) {
+      if (plain) return run<F, true>(problem, forward, stream);
+    }
+    run<F, false>(problem, forward, stream);
+  });
 }
 
 }  // namespace
 
 void cross_entropy_forward(const CrossEntropy& problem, cudaStream_t stream) {
-  const StreamChoices choices =
-      problem.d_logits
-          ? tuned("cross_entropy_fused", {.batches = 4, .max_block = 256, .stages = 2})
-          : tuned("cross_entropy_forward", {.batches = 8, .max_block = 256, .stages = 2});
-  with_format(chunk_size({problem.logits}), [&]<typename F>(F) {
-    run<F>(cross_entropy_forward_kernel<F>, problem, choices, true, stream);
-  });
+  dispatch(problem, true, stream);
 }
 
 void cross_entropy_backward(const CrossEntropy& problem, cudaStream_t stream) {
-  const StreamChoices choices =
-      tuned("cross_entropy_backward", {.batches = 2, .max_block = 128, .stages = 2});
-  with_format(chunk_size({problem.logits}), [&]<typename F>(F) {
-    run<F>(cross_entropy_backward_kernel<F>, problem, choices, false, stream);
-  });
+  dispatch(problem, false, stream);
 }
 
 }  // namespace jax_norms

@@ -6,8 +6,9 @@
 
 namespace jax_norms {
 
-// The options, in the precision of the arithmetic.
-template <typename Real>
+// The options, in the precision of the arithmetic. kPlain promises no smoothing and no softcap,
+// which are the two that cost registers and work for each logit.
+template <typename Real, bool kPlain>
 struct LossOptions {
   Real smoothing, z_loss, softcap, inverse_softcap;
   Real class_share;  // 1 / all_classes
@@ -19,9 +20,11 @@ struct LossOptions {
         inverse_softcap(problem.softcap > 0 ? 1 / problem.softcap : 0),
         class_share(1.0 / problem.all_classes) {}
 
+  __device__ bool smooths() const { return !kPlain && smoothing != 0; }
+  __device__ bool caps() const { return !kPlain && softcap != 0; }
+
   template <int kCount>
   __device__ __forceinline__ void cap(Real (&logits)[kCount]) const {
-    if (softcap == 0) return;
 #pragma unroll
     for (Real& logit : logits) logit = softcap * tanh(logit * inverse_softcap);
   }
@@ -69,16 +72,18 @@ struct Softmax {
     return picked == peak ? log1p(others) : log(others + fast_exp(picked - peak));
   }
 
-  __device__ Real loss(const LossOptions<Real>& options) const {
+  template <typename Options>
+  __device__ Real loss(const Options& options) const {
     const Real log_total = log_sum();
     Real result = log_total;
     if (options.smoothing != 1) result += (1 - options.smoothing) * (peak - picked);
-    if (options.smoothing != 0) result += options.smoothing * spread;
+    if (options.smooths()) result += options.smoothing * spread;
     if (options.z_loss != 0) result += options.z_loss * (peak + log_total) * (peak + log_total);
     return result;
   }
 
-  __device__ SoftmaxGradient<Real> gradient(const LossOptions<Real>& options, Real d_loss) const {
+  template <typename Options>
+  __device__ SoftmaxGradient<Real> gradient(const Options& options, Real d_loss) const {
     const Real label_term = fast_exp(picked - peak);
     const Real inverse_total = fast_reciprocal(others + label_term);
     const Real z_slope = options.z_loss != 0 ? 2 * options.z_loss * (peak + log_sum()) : 0;

@@ -12,11 +12,16 @@ struct alignas(4 * sizeof(Real)) Moments {
   Real count, pivot, offset;
   Real squares;  // The sum of squared distances from the mean.
 
-  // From the sums of `value - pivot` and of its square. The pivot must be near the mean.
+  // From the sums of `value - pivot` and of its square.
   __device__ static Moments around(Real pivot, Real count, Real sum, Real sum_of_squares) {
     const Real offset = count > 0 ? divide(sum, count) : 0;
     const Real squares = fma(-offset, sum, sum_of_squares);
     return {count, pivot, offset, squares < 0 ? 0 : squares};
+  }
+
+  // Whether the pivot was so far from the mean that `squares` lost more than two bits, or overflowed.
+  __device__ bool cancelled() const {
+    return !(count * offset * offset <= 3 * squares && squares < kInfinity<Real>);
   }
 
   __device__ Real inverse_deviation(Real epsilon) const {

@@ -28,6 +28,11 @@ struct RowNormForward {
   Array x, residual;
   Array y, total;
   Statistics statistics;
+
+  // The usual RMS norm, which has kernels of its own with fewer registers and instructions.
+  bool plain() const {
+    return !centered && !affine.bias.values && affine.activation == Activation::kNone;
+  }
 };
 
 struct RowNormBackward {
@@ -51,6 +56,12 @@ inline int64_t max_row_parts(RowsShape shape) {
   return shape.width < 2 * kMinSplitColumns ? 0 : shape.width / kMinSplitColumns;
 }
 
+// The team that merges the parts of one row.
+inline TeamShape plan_merge(const Walk& walk) {
+  require(walk.team.blocks <= max_row_parts(walk.shape), "the launch plan splits rows too finely");
+  return {walk.team.blocks > 256 ? 1024 : kWarp, 1, 1, false};
+}
+
 struct RowNormForwardScratch {
   RowNormForwardScratch(Scratch& scratch, RowsShape shape, DType compute)
       : parts(scratch.take(shape.groups * shape.rows * max_row_parts(shape) * 4, compute)) {}
@@ -70,6 +81,9 @@ struct RowNormBackwardScratch {
   Array parts;            // Two sums over each block's part of each row.
   Array d_scale, d_bias;  // Each squad's partial sums.
 };
+
+// Runs the problem if it is small and regular enough, and says whether it did.
+bool row_norm_forward_direct(const RowNormForward& norm, cudaStream_t stream);
 
 void row_norm_forward(const RowNormForward& norm, Scratch scratch, cudaStream_t stream);
 void row_norm_backward(const RowNormBackward& norm, Scratch scratch, cudaStream_t stream);

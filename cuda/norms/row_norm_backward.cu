@@ -7,16 +7,15 @@ namespace jax_norms {
 namespace {
 
 template <int kElements>
-constexpr int kMaxBlock = kElements <= 16   ? 512
-                          : kElements <= 24 ? 384
-                                            : 256;
+constexpr int kMaxBlock = kElements <= 16 ? 512 : 384;
 
 // With g = d_y * scale, d_x = rstd * (g - mean(g) - normalized * mean(g * normalized)). RMS norm
 // lacks the middle term. Here `d_scale` and `d_bias` have a row for each squad.
-template <typename F, int kElements>
+template <typename F, int kElements, bool kSplit>
 __global__ void __launch_bounds__(kMaxBlock<kElements>)
-    row_norm_backward_kernel(const __grid_constant__ RowNormBackward norm,
-                             const __grid_constant__ Walk walk, Pass pass, Array parts) {
+    row_norm_backward_kernel(const __grid_constant__ Walk walk,
+                             const __grid_constant__ RowNormBackward norm, Pass split_pass, Array parts) {
+  const Pass pass = kSplit ? split_pass : Pass::kWhole;
   using Real = typename F::Real;
   using Walker = RowWalker<F, kElements>;
   const Walker walker(walk);
@@ -36,7 +35,7 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
   Team<Real> team(walk.team, walker.place.block);
 
   Real scale[kElements], d_scale[kElements] = {}, d_bias[kElements] = {};
-  walker.load_columns(norm.affine.scale, 1, scale);
+  walker.columns().load(norm.affine.scale, 1, scale);
   const Real scale_offset = norm.affine.scale_offset;
 #pragma unroll
   for (Real& value : scale) value += scale_offset;
@@ -58,7 +57,7 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
     } else {
       // The bias is loaded again for each row: registers for it would slow every other case.
       Real input[kElements];
-      walker.load_columns(norm.affine.bias, 0, input);
+      walker.columns().load(norm.affine.bias, 0, input);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) input[i] = fma(normalized[i], scale[i], input[i]);
       walker.read(row, 1, norm.d_y, g);
@@ -78,7 +77,7 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
       sums[0] = row_parts[0];
       sums[1] = row_parts[1];
     } else {
-      sums[0] = fold<Sum, kElements>([&](int i) { return g[i] * normalized[i]; });
+      sums[0] = dot(g, normalized);
       if (norm.centered) {
         sums[1] = fold<Sum, kElements>([&](int i) { return g[i]; });
         team.template reduce<Sum>(sums);
@@ -131,40 +130,42 @@ __global__ void merge_row_sums_kernel(TeamShape shape, Array parts, int parts_pe
   }
 }
 
-WalkChoices choose(const RowNormBackward& norm, int chunk) {
-  return {.elements = chunk == 2 ? 8 : 16, .max_block = 512, .stages = 3, .waves = 1};
+template <typename F, int kElements, bool kSplit = false>
+WalkVariant variant() {
+  return {reinterpret_cast<const void*>(row_norm_backward_kernel<F, kElements, kSplit>), kElements,
+          kMaxBlock<kElements>};
 }
 
-template <typename F, int kElements>
-void run(const RowNormBackward& norm, WalkChoices choices, const RowNormBackwardScratch& scratch,
-         cudaStream_t stream) {
-  const auto kernel = row_norm_backward_kernel<F, kElements>;
-  choices.elements = kElements;
-  choices.max_block = std::min(choices.max_block, kMaxBlock<kElements>);
-  const bool reduces_rows = norm.d_x || norm.d_residual;
-  const Walk walk = plan_walk(reinterpret_cast<const void*>(kernel), norm.shape, choices,
-                              {.chunk = F::kChunk,
-                               .arrays = norm.d_total ? 3 : 2,
-                               .reduces_rows = reduces_rows,
-                               .sums_columns = norm.d_scale || norm.d_bias});
+template <typename F>
+void run(const RowNormBackward& norm, const RowNormBackwardScratch& scratch, cudaStream_t stream) {
+  WalkNeeds needs = {.name = "row_norm_backward",
+                     .chunk = F::kChunk,
+                     .arrays = norm.d_total ? 3 : 2,
+                     .reduces_rows = norm.d_x || norm.d_residual,
+                     .sums_columns = norm.d_scale || norm.d_bias};
+  Walk walk;
+  if constexpr (F::kChunk == 2) {
+    walk = plan_walk(norm.shape, needs, {variant<F, 8>()});
+  } else {
+    walk = plan_walk(norm.shape, needs, {variant<F, 8>(), variant<F, 16>(), variant<F, 24>()});
+  }
+  const bool splits = needs.reduces_rows && walk.splits_rows();
+  if (splits) {
+    needs.name = "row_norm_split";
+    needs.reduces_rows = false;
+    walk = plan_walk(norm.shape, needs, {variant<F, 2 * F::kChunk, true>()});
+  }
+
   RowNormBackward by_squad = norm;
   if (walk.squads > 1 && norm.d_scale) by_squad.d_scale = scratch.d_scale;
   if (walk.squads > 1 && norm.d_bias) by_squad.d_bias = scratch.d_bias;
-  const auto run_pass = [&](Pass pass) {
-    launch(kernel, walk.blocks(), walk.block(), stream, by_squad, walk, pass, scratch.parts);
-  };
-
-  if (reduces_rows && walk.splits_rows()) {
-    require(walk.team.blocks <= max_row_parts(norm.shape),
-            "the launch plan splits rows too finely");
-    run_pass(Pass::kMeasure);
-    const TeamShape merger = {walk.team.blocks > 256 ? 1024 : kWarp, 1, 1, false};
+  if (splits) {
+    const TeamShape merger = plan_merge(walk);
+    walk.launch(stream, by_squad, Pass::kMeasure, scratch.parts);
     launch(merge_row_sums_kernel<typename F::Real>, norm.shape.groups * norm.shape.rows,
            {merger.threads}, stream, merger, scratch.parts, walk.team.blocks);
-    run_pass(Pass::kApply);
-  } else {
-    run_pass(Pass::kWhole);
   }
+  walk.launch(stream, by_squad, splits ? Pass::kApply : Pass::kWhole, scratch.parts);
   if (walk.squads > 1) {
     sum_columns({norm.shape.groups, walk.squads, norm.shape.width},
                 {by_squad.d_scale, norm.d_scale}, {by_squad.d_bias, norm.d_bias}, stream);
@@ -175,16 +176,8 @@ void run(const RowNormBackward& norm, WalkChoices choices, const RowNormBackward
 
 void row_norm_backward(const RowNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   const RowNormBackwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
-  const int chunk = chunk_size({norm.x, norm.d_y, norm.d_total, norm.d_x, norm.d_residual});
-  const WalkChoices choices = tuned("row_norm_backward", choose(norm, chunk));
-  with_format(chunk, [&]<typename F>(F) {
-    if constexpr (F::kChunk > 2) {
-      if (choices.elements >= 32) return run<F, 32>(norm, choices, parts, stream);
-      if (choices.elements >= 24) return run<F, 24>(norm, choices, parts, stream);
-      if (choices.elements >= 16) return run<F, 16>(norm, choices, parts, stream);
-    }
-    run<F, 8>(norm, choices, parts, stream);
-  });
+  with_format({norm.x, norm.d_y, norm.d_total, norm.d_x, norm.d_residual},
+              [&]<typename F>(F) { run<F>(norm, parts, stream); });
 }
 
 }  // namespace jax_norms

@@ -1,18 +1,20 @@
+// The forward pass as a walk, so that each parameter is read once for many rows.
+#include "norms/row_norm_forward.cuh"
+
 #include "common/row_walk.cuh"
-#include "norms/activation.cuh"
-#include "norms/moments.cuh"
-#include "norms/row_norm.h"
 
 namespace jax_norms {
 namespace {
 
-template <int kElements>
-constexpr int kMaxBlock = kElements <= 24 ? 512 : 256;
+// A thread holds its columns' values, scales and, unless the norm is plain, biases.
+template <int kElements, bool kPlain>
+constexpr int kMaxBlock = kElements <= 24 || kPlain ? 512 : 384;
 
-template <typename F, int kElements>
-__global__ void __launch_bounds__(kMaxBlock<kElements>)
-    row_norm_forward_kernel(const __grid_constant__ RowNormForward norm,
-                            const __grid_constant__ Walk walk, Pass pass, Array parts) {
+template <typename F, int kElements, bool kPlain, bool kSplit>
+__global__ void __launch_bounds__(kMaxBlock<kElements, kPlain>)
+    row_norm_forward_kernel(const __grid_constant__ Walk walk,
+                            const __grid_constant__ RowNormForward norm, Pass split_pass, Array parts) {
+  const Pass pass = kSplit ? split_pass : Pass::kWhole;
   using Real = typename F::Real;
   using Walker = RowWalker<F, kElements>;
   const Walker walker(walk);
@@ -24,8 +26,8 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
   Team<Real> team(walk.team, walker.place.block);
 
   Real scale[kElements], bias[kElements];
-  walker.load_columns(norm.affine.scale, 1, scale);
-  walker.load_columns(norm.affine.bias, 0, bias);
+  walker.columns().load(norm.affine.scale, 1, scale);
+  if (!kPlain) walker.columns().load(norm.affine.bias, 0, bias);
   const Real scale_offset = norm.affine.scale_offset, epsilon = norm.epsilon;
 #pragma unroll
   for (Real& value : scale) value += scale_offset;
@@ -37,37 +39,17 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
     if (norm.residual) {
       Real residual[kElements];
       walker.read(row, 1, norm.residual, residual);
-#pragma unroll
-      for (int i = 0; i < kElements; ++i) x[i] += residual[i];
-      // The norm is that of the rounded total, which is all that the backward pass will have.
-      Bits total[Walker::kChunks];
-      pack<F>(norm.total.dtype, x, total);
-      if (norm.total && pass != Pass::kMeasure) row.run.store_bits(norm.total, total);
-      unpack<F>(norm.total.dtype, total, x);
+      add_residual(norm, row.run, pass != Pass::kMeasure, x, residual);
     }
 
     Moments<Real>* row_parts = parts.as<Moments<Real>>() + row.index * walk.team.blocks;
-    const auto value = [&](int i) { return x[i]; };
-    const auto square = [&](int i) { return x[i] * x[i]; };
-    Moments<Real> moments = {count, 0, 0, 0};
-    if (pass == Pass::kApply) moments = row_parts[0];
-    if (norm.centered) {
-      if (pass != Pass::kApply) {
-        const Real sum = team.template reduce<Sum>(fold<Sum, kElements>(value));
-        moments.pivot = sum * fast_reciprocal(fmax(count, Real{1}));
-      }
+    Moments<Real> moments;
+    if (pass == Pass::kApply) {
+      moments = row_parts[0];
 #pragma unroll
-      for (Real& element : x) element -= moments.pivot;
-      if (pass != Pass::kApply) {
-        row.run.fill_outside(x, 0);
-        Real sums[] = {fold<Sum, kElements>(value), fold<Sum, kElements>(square)};
-        team.template reduce<Sum>(sums);
-        moments = Moments<Real>::around(moments.pivot, count, sums[0], sums[1]);
-      }
-#pragma unroll
-      for (Real& element : x) element -= moments.offset;
-    } else if (pass != Pass::kApply) {
-      moments.squares = team.template reduce<Sum>(fold<Sum, kElements>(square));
+      for (Real& value : x) value -= moments.pivot;
+    } else {
+      moments = measure(!kPlain && norm.centered, row.run, team, count, x);
     }
     if (pass == Pass::kMeasure) {
       if (walker.place.member == 0) row_parts[walker.place.block] = moments;
@@ -76,16 +58,12 @@ __global__ void __launch_bounds__(kMaxBlock<kElements>)
 
     const Real rstd = moments.inverse_deviation(epsilon);
 #pragma unroll
-    for (int i = 0; i < kElements; ++i) x[i] = fma(x[i] * rstd, scale[i], bias[i]);
-    activate(norm.affine.activation, x);
-    if (norm.y) row.run.store(norm.y, x);
-
-    if (walker.place.leads() && row.exists) {
-      const Statistics& saved = norm.statistics;
-      if (saved.rstd) saved.rstd.as<Real>()[row.index] = rstd;
-      if (saved.pivot) saved.pivot.as<Real>()[row.index] = moments.pivot;
-      if (saved.offset) saved.offset.as<Real>()[row.index] = moments.offset;
+    for (int i = 0; i < kElements; ++i) {
+      x[i] = kPlain ? x[i] * rstd * scale[i] : fma((x[i] - moments.offset) * rstd, scale[i], bias[i]);
     }
+    if (!kPlain) activate(norm.affine.activation, x);
+    if (norm.y) row.run.store(norm.y, x);
+    if (walker.place.leads() && row.exists) save_statistics(norm.statistics, row.index, rstd, moments);
   });
 }
 
@@ -102,46 +80,43 @@ __global__ void merge_row_moments_kernel(TeamShape shape, Array parts, int parts
   if (threadIdx.x == 0) row_parts[0] = whole;
 }
 
-WalkChoices choose(const RowNormForward& norm, int chunk) {
-  return {.elements = chunk == 2 ? 8 : 16, .max_block = 512, .stages = 3, .waves = 1};
+template <typename F, int kElements, bool kPlain = false, bool kSplit = false>
+WalkVariant variant() {
+  return {reinterpret_cast<const void*>(row_norm_forward_kernel<F, kElements, kPlain, kSplit>), kElements,
+          kMaxBlock<kElements, kPlain>};
 }
 
-template <typename F, int kElements>
-void run(const RowNormForward& norm, WalkChoices choices, Array parts, cudaStream_t stream) {
-  const auto kernel = row_norm_forward_kernel<F, kElements>;
-  choices.elements = kElements;
-  choices.max_block = std::min(choices.max_block, kMaxBlock<kElements>);
-  const Walk walk =
-      plan_walk(reinterpret_cast<const void*>(kernel), norm.shape, choices,
-                {.chunk = F::kChunk, .arrays = norm.residual ? 2 : 1, .reduces_rows = true});
-  const auto run_pass = [&](Pass pass) {
-    launch(kernel, walk.blocks(), walk.block(), stream, norm, walk, pass, parts);
-  };
-  if (!walk.splits_rows()) return run_pass(Pass::kWhole);
+template <typename F>
+void run(const RowNormForward& norm, Array parts, cudaStream_t stream) {
+  WalkNeeds needs = {.name = "row_norm_forward",
+                     .chunk = F::kChunk,
+                     .arrays = norm.residual ? 2 : 1,
+                     .reduces_rows = true,
+                     .waves = 8};
+  Walk walk;
+  if constexpr (F::kChunk == 2) {
+    walk = plan_walk(norm.shape, needs, {variant<F, 8>()});
+  } else {
+    walk = plan_walk(norm.shape, needs, {variant<F, 16>(), variant<F, 24>(), norm.plain() ? variant<F, 32, true>() : variant<F, 32>()});
+  }
+  if (!walk.splits_rows()) return walk.launch(stream, norm, Pass::kWhole, parts);
 
-  require(walk.team.blocks <= max_row_parts(norm.shape), "the launch plan splits rows too finely");
-  run_pass(Pass::kMeasure);
-  const TeamShape merger = {walk.team.blocks > 256 ? 1024 : kWarp, 1, 1, false};
+  needs.name = "row_norm_split";
+  needs.reduces_rows = false;
+  walk = plan_walk(norm.shape, needs, {variant<F, 2 * F::kChunk, false, true>()});
+  const TeamShape merger = plan_merge(walk);
+  walk.launch(stream, norm, Pass::kMeasure, parts);
   launch(merge_row_moments_kernel<typename F::Real>, norm.shape.groups * norm.shape.rows,
          {merger.threads}, stream, merger, parts, walk.team.blocks);
-  run_pass(Pass::kApply);
+  walk.launch(stream, norm, Pass::kApply, parts);
 }
 
 }  // namespace
 
 void row_norm_forward(const RowNormForward& norm, Scratch scratch, cudaStream_t stream) {
   const Array parts = RowNormForwardScratch(scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
-  const bool wide_total = norm.residual && norm.total.dtype == DType::kFloat32;
-  const int chunk = wide_total ? 4 : chunk_size({norm.x, norm.residual, norm.y});
-  const WalkChoices choices = tuned("row_norm_forward", choose(norm, chunk));
-  with_format(chunk, [&]<typename F>(F) {
-    if constexpr (F::kChunk > 2) {
-      if (choices.elements >= 32) return run<F, 32>(norm, choices, parts, stream);
-      if (choices.elements >= 24) return run<F, 24>(norm, choices, parts, stream);
-      if (choices.elements >= 16) return run<F, 16>(norm, choices, parts, stream);
-    }
-    run<F, 8>(norm, choices, parts, stream);
-  });
+  if (row_norm_forward_direct(norm, stream)) return;
+  with_format(norm, [&]<typename F>(F) { run<F>(norm, parts, stream); });
 }
 
 }  // namespace jax_norms

@@ -1,0 +1,105 @@
+// The forward pass in the fewest instructions: a team loads one row into registers and is done.
+// It takes only widths that are whole chunks, and reads the parameters anew for each row.
+#include "common/tuning.h"
+#include "norms/row_norm_forward.cuh"
+
+namespace jax_norms {
+namespace {
+
+constexpr int kMaxBlock = 512;
+constexpr int kMaxChunks = 4;
+
+template <typename F, int kChunks, bool kPlain>
+__global__ void __launch_bounds__(kMaxBlock)
+    row_norm_direct_kernel(const TeamShape shape, typename F::Real epsilon,
+                           typename F::Real scale_offset, const __grid_constant__ RowNormForward norm) {
+  using Real = typename F::Real;
+  using Run = ChunkRun<F, kChunks>;
+  const uint32_t member = threadIdx.x & ((1 << shape.member_bits) - 1);
+  const uint32_t row = blockIdx.x * shape.per_block + (threadIdx.x >> shape.member_bits);
+  const bool exists = row < static_cast<uint32_t>(norm.shape.rows);
+  const uint32_t width = static_cast<uint32_t>(norm.shape.width) / F::kChunk * F::kChunk;
+  const uint32_t column = member * F::kChunk;
+  const Run run =
+      Run::at(uint64_t{row} * width, column, shape.threads * F::kChunk, 0, exists ? width : 0);
+
+  Bits bits[kChunks];
+  run.load_bits(norm.x, bits);
+  Real scale[F::kChunk], bias[F::kChunk];
+  const auto load_parameters = [&](int chunk) {
+    // Chunks past the row's end read its last entries, which is cheaper than a test.
+    const uint32_t first = min(column + chunk * run.spacing, width - F::kChunk);
+    load_entries<F>(norm.affine.scale.values.as<Real>() + first, scale);
+    if (!kPlain && norm.affine.bias.values) {
+      load_entries<F>(norm.affine.bias.values.as<Real>() + first, bias);
+    }
+  };
+#pragma unroll
+  for (Real& value : bias) value = 0;
+  load_parameters(0);
+
+  Real x[Run::kCount];
+  if (norm.residual) {
+    Bits residual_bits[kChunks];
+    Real residual[Run::kCount];
+    run.load_bits(norm.residual, residual_bits);
+    unpack<F>(norm.x, bits, x);
+    unpack<F>(norm.residual, residual_bits, residual);
+    add_residual(norm, run, true, x, residual);
+  } else {
+    unpack<F>(norm.x, bits, x);
+  }
+
+  Team<Real, false> team(shape, 0);
+  const Moments<Real> moments =
+      measure(!kPlain && norm.centered, run, team, static_cast<Real>(width), x);
+  const Real rstd = moments.inverse_deviation(epsilon);
+#pragma unroll
+  for (int i = 0; i < Run::kCount; ++i) {
+    const int within = i % F::kChunk;
+    if (i > 0 && within == 0) load_parameters(i / F::kChunk);
+    const Real factor = scale[within] + scale_offset;
+    x[i] = kPlain ? x[i] * rstd * factor : fma((x[i] - moments.offset) * rstd, factor, bias[within]);
+  }
+  if (!kPlain) activate(norm.affine.activation, x);
+  run.store(norm.y, x);
+  if (exists && member == 0) save_statistics(norm.statistics, row, rstd, moments);
+}
+
+template <typename F, bool kPlain>
+bool run(const RowNormForward& norm, cudaStream_t stream) {
+  using Real = typename F::Real;
+  const auto [groups, rows, width] = norm.shape;
+  const int64_t row_chunks = width / F::kChunk;
+  const int64_t one_wave = int64_t{current_device().multiprocessors} * 2 * kMaxBlock;
+  const int64_t max_chunks = tuned("row_norm_direct", "max_waves", 1) * one_wave * kMaxChunks;
+  if (width % F::kChunk != 0 || row_chunks > kMaxBlock * kMaxChunks || rows * row_chunks > max_chunks) {
+    return false;
+  }
+  // The time is all latency, so threads take as few chunks as lets every row start at once.
+  const int64_t fewest = std::max(ceil_div(row_chunks, kMaxBlock), ceil_div(rows * row_chunks, one_wave / 2));
+  const int chunks = std::bit_ceil<uint64_t>(std::min<int64_t>(tuned("row_norm_direct", "chunks", fewest), kMaxChunks));
+  const TeamShape team = shape_team(ceil_div(row_chunks, chunks), kMaxBlock, 1, rows);
+  require(team.blocks == 1, "the launch plan does not cover a row");
+  const auto kernel = chunks == 1   ? row_norm_direct_kernel<F, 1, kPlain>
+                      : chunks == 2 ? row_norm_direct_kernel<F, 2, kPlain>
+                                    : row_norm_direct_kernel<F, 4, kPlain>;
+  launch(kernel, ceil_div(rows, team.per_block), {team.block_threads()}, stream, team,
+         static_cast<Real>(norm.epsilon), static_cast<Real>(norm.affine.scale_offset), norm);
+  return true;
+}
+
+}  // namespace
+
+bool row_norm_forward_direct(const RowNormForward& norm, cudaStream_t stream) {
+  if (norm.shape.groups > 1 || !norm.affine.scale.values || !norm.y) return false;
+  bool launched = false;
+  with_format(norm, [&]<typename F>(F) {
+    if constexpr (F::kChunk > 2) {
+      launched = norm.plain() ? run<F, true>(norm, stream) : run<F, false>(norm, stream);
+    }
+  });
+  return launched;
+}
+
+}  // namespace jax_norms
