@@ -17,6 +17,7 @@ Inputs = tuple[tuple[jax.Array, ...], dict[str, jax.Array]]
 """The arguments that get gradients, and keywords that do not."""
 
 EPSILON = 1e-5
+GROUPS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,56 @@ def _norm_inputs(parameters: int, axis: int = -1) -> Callable[[Shape, str], Inpu
     return inputs
 
 
-def _flax_norm(layer: Any, **options: Any) -> Callable[..., jax.Array]:
-    def apply(x: jax.Array, *parameters: jax.Array) -> jax.Array:
-        variables = {"params": dict(zip(("scale", "bias"), parameters, strict=False))}
-        return layer(epsilon=EPSILON, dtype=x.dtype, **options).apply(variables, x)
+def _flax_norm(
+    layer: Any, then: Callable[..., jax.Array] = lambda y: y, **options: Any
+) -> Callable[..., jax.Array]:
+    def apply(x: jax.Array, *parameters: jax.Array, **statistics: jax.Array) -> jax.Array:
+        variables = {
+            "params": dict(zip(("scale", "bias"), parameters, strict=False)),
+            "batch_stats": statistics,
+        }
+        norm = layer(epsilon=EPSILON, dtype=x.dtype, **options)
+        return then(norm.apply(variables, x, mutable="batch_stats")[0])
 
     return apply
+
+
+def _xla_group_norm_nchw(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    """Flax's layer takes only channels last."""
+    groups = x.astype(jnp.float32).reshape(len(x), GROUPS, -1)
+    normalized = jax.nn.standardize(groups, epsilon=EPSILON).reshape(x.shape)
+    return (normalized * scale[:, None, None] + bias[:, None, None]).astype(x.dtype)
+
+
+def _inference_inputs(shape: Shape, dtype: str) -> Inputs:
+    statistics = {"mean": normal(3, shape[1:2]), "var": 1 + normal(4, shape[1:2]) ** 2}
+    return _norm_inputs(2, 1)(shape, dtype)[0], statistics
+
+
+def _sparsemax_by_sorting(x: jax.Array) -> jax.Array:
+    @jax.custom_jvp
+    def project(x: jax.Array) -> jax.Array:
+        sums = jnp.cumsum(jnp.sort(x, descending=True), -1)
+        tau = jnp.max((sums - 1) / jnp.arange(1, x.shape[-1] + 1), -1, keepdims=True)
+        return jnp.maximum(x - tau, 0)
+
+    @project.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        y = project(*primals)
+        support = y > 0
+        return y, support * (tangents[0] - jnp.mean(tangents[0], -1, keepdims=True, where=support))
+
+    return project(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _pointwise(ours: Callable[..., jax.Array], theirs: Callable[..., jax.Array]) -> BenchmarkOp:
+    def inputs(shape: Shape, dtype: str) -> Inputs:
+        return (normal(0, shape, dtype),), {"targets": jax.nn.sigmoid(normal(1, shape, dtype))}
+
+    def xla(predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        return theirs(predictions.astype(jnp.float32), targets.astype(jnp.float32)).mean()
+
+    return BenchmarkOp(_kernel(ours), xla, inputs, (2, 3), True)
 
 
 def _class_inputs(shape: Shape, dtype: str) -> Inputs:
@@ -74,6 +119,37 @@ OPS = {
     "rms_norm": BenchmarkOp(_kernel(jax_norms.rms_norm), _flax_norm(nn.RMSNorm), _norm_inputs(1)),
     "layer_norm": BenchmarkOp(
         _kernel(jax_norms.layer_norm), _flax_norm(nn.LayerNorm), _norm_inputs(2)
+    ),
+    "group_norm_silu_nhwc": BenchmarkOp(
+        _kernel(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
+        _flax_norm(nn.GroupNorm, jax.nn.silu, num_groups=GROUPS),
+        _norm_inputs(2),
+    ),
+    "group_norm_nchw": BenchmarkOp(
+        _kernel(jax_norms.group_norm, num_groups=GROUPS, channel_axis=1),
+        _xla_group_norm_nchw,
+        _norm_inputs(2, 1),
+    ),
+    "batch_norm_eval_nchw": BenchmarkOp(
+        _kernel(jax_norms.batch_norm_inference, channel_axis=1),
+        _flax_norm(nn.BatchNorm, use_running_average=True, axis=1),
+        _inference_inputs,
+    ),
+    "batch_norm_relu_nhwc": BenchmarkOp(
+        lambda *arguments: _kernel(jax_norms.batch_norm_training, activation="relu")(*arguments)[0],
+        _flax_norm(nn.BatchNorm, jax.nn.relu, use_running_average=False),
+        _norm_inputs(2),
+        (3, 8),
+    ),
+    "channel_norm_relu": BenchmarkOp(
+        _kernel(jax_norms.channel_norm, activation="relu"),
+        _flax_norm(nn.LayerNorm, jax.nn.relu, reduction_axes=1, feature_axes=1),
+        _norm_inputs(2, 1),
+    ),
+    "sparsemax": BenchmarkOp(_kernel(jax_norms.sparsemax), _sparsemax_by_sorting, _norm_inputs(0)),
+    "mse": _pointwise(jax_norms.mse_loss, optax.squared_error),
+    "bce_logits": _pointwise(
+        jax_norms.binary_cross_entropy_with_logits, optax.sigmoid_binary_cross_entropy
     ),
     "cross_entropy": BenchmarkOp(
         _kernel(jax_norms.cross_entropy, axis=1), _optax_cross_entropy, _class_inputs, (1, 2), True

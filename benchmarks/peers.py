@@ -9,7 +9,7 @@ import jax
 import torch
 import torch.nn.functional as F
 
-from benchmarks.ops import EPSILON
+from benchmarks.ops import EPSILON, GROUPS
 from benchmarks.timing import REPEATS
 
 Function = Callable[..., Any]
@@ -23,9 +23,28 @@ def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor, mask: Any = None)
     return F.cross_entropy(logits.float(), _masked_labels(labels, mask))
 
 
+def _channels_last(function: Function) -> Function:
+    return lambda x, *parameters: function(x.permute(0, 3, 1, 2), *parameters).permute(0, 2, 3, 1)
+
+
 _TORCH: dict[str, Function] = {
     "rms_norm": lambda x, scale: F.rms_norm(x, scale.shape, scale, EPSILON),
     "layer_norm": lambda x, scale, bias: F.layer_norm(x, scale.shape, scale, bias, EPSILON),
+    "group_norm_silu_nhwc": _channels_last(
+        lambda x, *p: F.silu(F.group_norm(x, GROUPS, *p, EPSILON))
+    ),
+    "group_norm_nchw": lambda x, *p: F.group_norm(x, GROUPS, *p, EPSILON),
+    "batch_norm_eval_nchw": lambda x, *p, mean, var: F.batch_norm(
+        x, mean, var, *(v.float() for v in p)
+    ),
+    "batch_norm_relu_nhwc": _channels_last(
+        lambda x, *p: F.relu(F.batch_norm(x, None, None, *p, True))
+    ),
+    "channel_norm_relu": lambda x, *p: F.relu(
+        F.layer_norm(x.mT, p[0].shape, *p, EPSILON)
+    ).mT.contiguous(),
+    "mse": lambda x, targets: F.mse_loss(x, targets),
+    "bce_logits": lambda x, targets: F.binary_cross_entropy_with_logits(x, targets),
     "cross_entropy": _cross_entropy,
     "masked_cross_entropy": _cross_entropy,
 }
@@ -40,6 +59,8 @@ def _liger() -> dict[str, Function]:
     return {
         "rms_norm": lambda x, scale: liger.liger_rms_norm(x, scale, EPSILON),
         "layer_norm": lambda x, scale, bias: liger.liger_layer_norm(x, scale, bias, EPSILON),
+        "group_norm_nchw": lambda x, *p: liger.liger_group_norm(x, *p, x.shape[1], GROUPS, EPSILON),
+        "sparsemax": liger.liger_sparsemax,
         "cross_entropy": cross_entropy,
         "masked_cross_entropy": cross_entropy,
     }

@@ -55,11 +55,21 @@ _TARGETS = {
     "layer_norm:32768x4096:bfloat16": (1.05, 1.10),
     "layer_norm:32768x4099:bfloat16": (1.20, 1.35),
     "layer_norm:16384x4096:float32": (1.05, 1.10),
+    "group_norm_silu_nhwc:64x64x64x320:bfloat16": (1.35, 1.50),
+    "group_norm_silu_nhwc:4x512x512x128:bfloat16": (1.55, 1.70),
+    "group_norm_nchw:64x320x64x64:bfloat16": (1.15, 1.25),
+    "batch_norm_eval_nchw:128x256x56x56:bfloat16": (1.05, 1.05),
+    "batch_norm_relu_nhwc:128x56x56x256:bfloat16": (1.08, 1.12),
+    "channel_norm_relu:32x512x4096:float32": (1.10, 1.25),
+    "sparsemax:65536x1024:float32": (1.05, 1.10),
+    "sparsemax:2048x32768:float32": (1.20, 1.20),
     "cross_entropy:16384x50257:bfloat16": (1.10, 1.25),
     "cross_entropy:8192x131072:bfloat16": (1.05, 1.15),
     "cross_entropy:4096x32768:float32": (1.05, 1.10),
     "cross_entropy:262144x1000:bfloat16": (1.10, 1.15),
     "masked_cross_entropy:8192x131072:bfloat16": (1.10, 1.15),
+    "mse:8192x8192:float32": (1.00, 1.02),
+    "bce_logits:8192x8192:float32": (1.02, 1.05),
 }
 LARGE = [Workload.parse(name, targets) for name, targets in _TARGETS.items()]
 
@@ -69,7 +79,12 @@ SMALL = [
     for op, rest in [
         ("rms_norm", "4096:bfloat16"),
         ("layer_norm", "768:bfloat16"),
-        ("cross_entropy", "1000:bfloat16"),
+        ("group_norm_silu_nhwc", "8x8x320:bfloat16"),
+        ("batch_norm_eval_nchw", "64x8x8:bfloat16"),
+        ("batch_norm_relu_nhwc", "8x8x256:bfloat16"),
+        ("channel_norm_relu", "512x32:float32"),
+        ("sparsemax", "1024:float32"),
+        ("mse", "4096:float32"),
         ("cross_entropy", "50257:bfloat16"),
         ("masked_cross_entropy", "32768:bfloat16"),
     ]

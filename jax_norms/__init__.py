@@ -1,13 +1,34 @@
 """Fast normalization and loss kernels for JAX."""
 
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
-from jax_norms._src.norms.layer_norm import layer_norm, rms_norm
+from jax_norms._src.losses.pointwise import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
+from jax_norms._src.norms.batch_norm import batch_norm_inference, batch_norm_training
+from jax_norms._src.norms.group_norm import group_norm, instance_norm
+from jax_norms._src.norms.layer_norm import channel_norm, layer_norm, rms_norm
+from jax_norms._src.sparsemax import sparsemax
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "batch_norm_inference",
+    "batch_norm_training",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "channel_norm",
     "cross_entropy",
+    "group_norm",
+    "instance_norm",
+    "l1_loss",
     "layer_norm",
     "masked_cross_entropy",
+    "mse_loss",
     "rms_norm",
+    "smooth_l1_loss",
+    "sparsemax",
 ]

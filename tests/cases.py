@@ -68,6 +68,25 @@ def _masked_cross_entropy(logits, labels, implementation):
     return jax_norms.masked_cross_entropy(logits, labels, mask, implementation=implementation)
 
 
+def _channels_first_arguments(seed, rows, width):
+    return normal((rows, 6, width), seed=seed), *(normal((6,), seed=seed + i) for i in (50, 99))
+
+
+def _pair_arguments(seed, rows, width):
+    return tuple(
+        np.random.default_rng(seed).uniform(0.05, 0.95, (2, rows, 3, width + 1)).astype(np.float32)
+    )
+
+
+def _batch_norm_inference(x, scale, bias, implementation):
+    options = {"mean": scale / 2, "var": 1 + bias**2, "implementation": implementation}
+    return jax_norms.batch_norm_inference(x, scale, bias, **options)
+
+
+def _pointwise(op, calls=(1, 1), **options):
+    return Case(functools.partial(op, **options), _pair_arguments, (True, True), calls)
+
+
 NORM_BATCHED = (True, False, False)
 CASES = {
     "layer_norm": Case(jax_norms.layer_norm, _norm_arguments, NORM_BATCHED),
@@ -89,6 +108,30 @@ CASES = {
     "masked_cross_entropy": Case(
         _masked_cross_entropy, lambda *a: _class_arguments(*a)[:2], (True, True), calls=(1, 1)
     ),
+    "channel_norm": Case(jax_norms.channel_norm, _channels_first_arguments, NORM_BATCHED),
+    "group_norm": Case(
+        functools.partial(jax_norms.group_norm, num_groups=2, activation="silu"),
+        _norm_arguments,
+        NORM_BATCHED,
+    ),
+    "instance_norm": Case(
+        functools.partial(jax_norms.instance_norm, channel_axis=1),
+        _channels_first_arguments,
+        NORM_BATCHED,
+    ),
+    "batch_norm_inference": Case(_batch_norm_inference, _norm_arguments, NORM_BATCHED),
+    "batch_norm_training": Case(
+        functools.partial(jax_norms.batch_norm_training, channel_axis=1),
+        _channels_first_arguments,
+        NORM_BATCHED,
+        calls=(2, 4),
+    ),
+    "sparsemax": Case(jax_norms.sparsemax, lambda *a: _norm_arguments(*a)[:1], (True,)),
+    "mse_loss": _pointwise(jax_norms.mse_loss),
+    "l1_loss": _pointwise(jax_norms.l1_loss),
+    "smooth_l1_loss": _pointwise(jax_norms.smooth_l1_loss, (1, 2), beta=0.2, reduction="none"),
+    "binary_cross_entropy": _pointwise(jax_norms.binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _pointwise(jax_norms.binary_cross_entropy_with_logits),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

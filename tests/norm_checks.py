@@ -65,3 +65,39 @@ def check_random_norm(name, shape, implementation, x_dtype=jnp.bfloat16, axis=-1
     x = normal(shape, x_dtype, mean=0.5, deviation=2)
     reduced = tuple(shape[a] for a in sorted(a % len(shape) for a in np.atleast_1d(axis)))
     check_norm(name, x, *norm_parameters(reduced, x.dtype), implementation, axis, **options)
+
+
+def check_group_norm(x, groups, implementation, channel_axis=-1, **options):
+    """Checks group_norm, or instance_norm if `groups` is None."""
+    axis = channel_axis % x.ndim
+    channels = x.shape[axis]
+    split = (groups or channels, channels // (groups or channels))
+    sets = wide(x).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
+    normalized = reference.Normalized(sets, tuple(a for a in range(1, sets.ndim) if a != axis))
+    norm = (
+        functools.partial(jax_norms.group_norm, num_groups=groups)
+        if groups
+        else jax_norms.instance_norm
+    )
+    check_affine_norm(
+        functools.partial(
+            norm, channel_axis=channel_axis, implementation=implementation, **options
+        ),
+        (x, *norm_parameters((channels,), x.dtype)),
+        normalized,
+        [(*[1] * axis, *split, *[1] * (x.ndim - axis - 1))] * 2,
+        **options,
+    )
+
+
+def check_batch_norm(x, implementation, channel_axis=-1, **options):
+    """Checks the first result of batch_norm_training."""
+    axis = channel_axis % x.ndim
+    options_of_norm = {"channel_axis": channel_axis, "implementation": implementation, **options}
+    check_affine_norm(
+        lambda *arguments: jax_norms.batch_norm_training(*arguments, **options_of_norm)[0],
+        (x, *norm_parameters((x.shape[axis],), x.dtype)),
+        reference.Normalized(wide(x), tuple(a for a in range(x.ndim) if a != axis)),
+        [[size if a == axis else 1 for a, size in enumerate(x.shape)]] * 2,
+        **options,
+    )

@@ -75,3 +75,29 @@ def cross_entropy(logits, labels, selected=True, label_smoothing=0.0, z_loss=0.0
         np.where(selected, loss[..., 0], 0).astype(np.float64),
         np.where(selected[..., None], gradient, 0).astype(np.float64),
     )
+
+
+def sparsemax(x, d_y):
+    """The projection, by sorting, and its gradient, along the last axis."""
+    z = x - x.max(-1, keepdims=True)
+    descending = -np.sort(-z, -1)
+    thresholds = (descending.cumsum(-1) - 1) / np.arange(1, x.shape[-1] + 1)
+    y = np.maximum(z - thresholds.max(-1, keepdims=True), 0)
+    support = y > 0
+    return y, support * (d_y - d_y.mean(-1, keepdims=True, where=support))
+
+
+def pointwise(name, p, t, beta=1.0):
+    """Each element's loss, and its derivatives for the prediction and the target."""
+    d = p - t
+    if name == "mse_loss":
+        return d**2, 2 * d, -2 * d
+    if name == "l1_loss":
+        return np.abs(d), np.sign(d), -np.sign(d)
+    if name == "smooth_l1_loss":
+        slope = np.clip(d / beta, -1, 1)
+        return np.where(np.abs(d) < beta, d**2 / (2 * beta), np.abs(d) - beta / 2), slope, -slope
+    if name == "binary_cross_entropy":
+        yes, no = np.maximum(p, 1e-7), np.maximum(1 - p, 1e-7)
+        return -t * np.log(yes) - (1 - t) * np.log(no), (1 - t) / no - t / yes, np.log(no / yes)
+    return t * np.logaddexp(0, -p) + (1 - t) * np.logaddexp(0, p), sigmoid(p) - t, -p

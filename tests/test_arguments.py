@@ -62,6 +62,58 @@ ERRORS = {
             ({"mask": None}, TypeError, "mask must be an array"),
         ],
     ),
+    "channel_norm": (
+        {"x": X},
+        [
+            ({"x": X[0]}, ValueError, r"x must have shape \[B, C"),
+            ({"scale": X}, ValueError, r"scale must have shape \(6,\)"),
+        ],
+    ),
+    "group_norm": (
+        {"x": X, "num_groups": 2},
+        [
+            ({"num_groups": 4}, ValueError, "num_groups must divide the 6 channels, got 4"),
+            ({"num_groups": 0}, ValueError, "num_groups must divide"),
+            ({"num_groups": None}, TypeError, "num_groups must be an integer"),
+            ({"channel_axis": 0}, ValueError, "channel_axis must not be the batch axis"),
+            ({"x": X[0]}, ValueError, "x must have a batch axis and a channel axis"),
+            ({"x": np.ones((2, 0, 6))}, ValueError, "must be non-empty"),
+        ],
+    ),
+    "instance_norm": (
+        {"x": X},
+        [({"bias": np.ones(4)}, ValueError, r"bias must have shape \(6,\)")],
+    ),
+    "batch_norm_inference": (
+        {"x": X, "mean": None, "var": None},
+        [
+            ({"var": np.ones(4)}, ValueError, "var must have shape"),
+            ({"channel_axis": 2}, ValueError, "channel_axis must be in range"),
+        ],
+    ),
+    "batch_norm_training": (
+        {"x": X},
+        [({"axis_name": "batch"}, ValueError, "axis_name must name an axis")],
+    ),
+    "sparsemax": (
+        {"x": X},
+        [
+            ({"where": LABELS}, ValueError, "where must broadcast"),
+            ({"x": X[:, :0]}, ValueError, "must be non-empty"),
+        ],
+    ),
+    "smooth_l1_loss": (
+        {"predictions": X, "targets": X},
+        [
+            ({"beta": -1}, ValueError, "beta must be at least 0"),
+            ({"targets": X[0]}, ValueError, r"targets must have shape \(4, 6\)"),
+            ({"targets": X > 0}, TypeError, "targets must have dtype float32"),
+        ],
+    ),
+    "binary_cross_entropy_with_logits": (
+        {"logits": X, "targets": X},
+        [({"logits": X > 0}, TypeError, "logits must have dtype")],
+    ),
 }
 
 

@@ -208,3 +208,21 @@ def test_masked_cross_entropy(count, implementation):
     divisor = 3 if count is None else int(count)
     assert_close(loss, losses.sum() / divisor, np.float32)
     assert_close(gradient, expected / divisor, np.float32)
+
+
+@both_paths
+def test_every_option_with_classes_on_a_middle_axis(reduction, dtype, implementation):
+    options = {"label_smoothing": 0.2, "z_loss": 0.01, "softcap": 5.0, "mask": normal((3, 20)) > 0}
+    check_random_cross_entropy(
+        (3, 21, 20), implementation, dtype, axis=1, reduction=reduction, **options
+    )
+
+
+def test_junk_with_classes_on_a_middle_axis(implementation):
+    logits, labels = np.zeros((1, 3, 4)), [[0, -100, 3, 2]]
+    logits[0, :, 1] = np.nan
+    loss, gradient = losses_and_gradient(
+        logits, labels, implementation, "none", axis=1, ignore_index=-100
+    )
+    assert_close(loss, [[np.log(3), 0, np.nan, np.log(3)]])
+    assert_close(gradient[0].T, np.array([[-2, 1, 1], [0] * 3, [np.nan] * 3, [1, 1, -2]]) / 3)

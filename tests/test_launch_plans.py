@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 from checks import normal
 from loss_checks import check_random_cross_entropy
-from norm_checks import check_norm, check_random_norm, norm_parameters
+from norm_checks import (
+    check_batch_norm,
+    check_group_norm,
+    check_norm,
+    check_random_norm,
+    norm_parameters,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -48,7 +54,8 @@ class TestRowsWiderThanABlock:
 
 
 @pytest.mark.parametrize("x_dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.parametrize("plan",
+@pytest.mark.parametrize(
+    "plan",
     [
         *({"row_norm_forward.elements": elements} for elements in (16, 24, 32)),
         *({"row_norm_backward.elements": elements} for elements in (8, 16, 24)),
@@ -63,8 +70,8 @@ def test_every_norm_variant(plan, x_dtype, override_plans):
 
 
 @pytest.mark.parametrize("x_dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.parametrize("chunks", [1, 2, 4])
-def test_every_variant_for_small_inputs(chunks, x_dtype, override_plans):
+@pytest.mark.parametrize("chunks", [1, 2, 3, 4])
+def test_every_direct_variant(chunks, x_dtype, override_plans):
     override_plans({"row_norm_direct.chunks": chunks})
     check_random_norm("layer_norm", (21, 1000), "cuda", x_dtype)
     check_norm("rms_norm", normal((21, 1000), x_dtype), normal((1000,)), None, "cuda")
@@ -76,3 +83,35 @@ def test_every_variant_for_small_inputs(chunks, x_dtype, override_plans):
 def test_groups_with_their_own_parameters(shape):
     x = normal(shape, jnp.bfloat16)
     check_norm("layer_norm", x, *norm_parameters((shape[0], 1, shape[2]), x.dtype), "cuda")
+
+
+# On the chip in one block or in a cluster, and in two passes.
+TILE_PLANS = {
+    "default": {},
+    "clusters": {"tile_forward.batches": 1, "tile_backward.batches": 1},
+    "no clusters": NO_CLUSTERS,
+    "two passes": {"tile_forward.min_blocks": 1000, "tile_backward.min_blocks": 1000},
+}
+
+
+@pytest.mark.parametrize("plan", TILE_PLANS.values(), ids=TILE_PLANS)
+@pytest.mark.parametrize("size", [(1040, 320), (1028, 100), (1001, 75)], ids=str)
+class TestTiles:
+    @pytest.fixture(autouse=True)
+    def follow(self, plan, override_plans):
+        override_plans(plan)
+
+    def test_channels_last(self, size):
+        check_group_norm(normal((3, *size), jnp.bfloat16), 5, "cuda", activation="silu")
+
+    def test_channels_first(self, size):
+        check_group_norm(
+            normal((3, size[1], size[0] * 5), jnp.bfloat16), 25 if size[1] < 320 else 32, "cuda", 1
+        )
+
+    def test_middle_axis(self, size):
+        check_random_norm("layer_norm", (3, *size), "cuda", axis=1, activation="relu")
+        check_random_norm("rms_norm", (3, *size), "cuda", np.float32, axis=1)
+
+    def test_batch_norm(self, size):
+        check_batch_norm(normal((3, *size), jnp.bfloat16), "cuda", activation="relu")

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, normal, value_and_vjp
-from norm_checks import check_norm, check_random_norm, norm_parameters
+import reference
+from checks import assert_close, normal, value_and_vjp, wide
+from norm_checks import check_affine_norm, check_norm, check_random_norm, norm_parameters
 
 import jax_norms
 
@@ -149,3 +150,28 @@ def test_takes_lists_and_numpy_scalars(implementation):
         implementation=implementation,
     )
     assert_close(y, np.array([[6, 8]]) / np.sqrt(12.5), np.float32)
+
+
+@both_norms
+@pytest.mark.parametrize("shape", [(3, 40, 72), (2, 131, 37)], ids=str)
+def test_middle_axis(name, shape, dtype, implementation):
+    check_random_norm(name, shape, implementation, dtype, axis=1, scale_offset=1.0)
+
+
+def test_middle_axis_with_adaptive_parameters_and_a_large_mean(implementation):
+    x = normal((3, 50, 16), mean=30000)
+    check_norm("layer_norm", x, *norm_parameters((3, 50, 1), x.dtype), implementation, axis=1)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 9), (2, 513, 40), (2, 24, 5, 8), (1, 70000, 3), (70000, 5, 2)], ids=str
+)
+def test_channel_norm(shape, implementation):
+    x = normal(shape)
+    check_affine_norm(
+        functools.partial(jax_norms.channel_norm, activation="relu", implementation=implementation),
+        (x, *norm_parameters(shape[1:2], x.dtype)),
+        reference.Normalized(wide(x), (1,)),
+        [(1, shape[1], *[1] * (x.ndim - 2))] * 2,
+        activation="relu",
+    )

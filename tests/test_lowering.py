@@ -1,5 +1,6 @@
 """What each implementation lowers to. None of this needs a GPU."""
 
+import re
 import warnings
 
 import jax
@@ -75,3 +76,13 @@ def test_losing_the_kernels_on_a_gpu_warns_once(broken_kernels):
 def test_cuda_implementation_never_falls_back(broken_kernels):
     with pytest.raises(RuntimeError, match="the driver is too old"):
         lowered_for_cuda(lambda x: jax_norms.rms_norm(x, implementation="cuda"), normal((2, 8)))
+
+
+@pytest.mark.parametrize(
+    "name", ["channel_norm", "group_norm", "instance_norm", "batch_norm_training"]
+)
+def test_a_middle_axis_is_not_transposed(name, native):
+    case = CASES[name]
+    text = lowered_for_cuda(case.value_and_grad("cuda"), *case.arguments())
+    orders = re.findall(r"transpose .* dims = \[(.*)\] : \(tensor<8x6x12x", text)
+    assert set(orders) <= {"0, 1, 2"}

@@ -67,7 +67,6 @@ const int64_t* Buffer::checked_dims(size_t rank) const {
   const auto dims = buffer_.dimensions();
   if (dims.size() != rank) fail("of rank " + std::to_string(rank));
   if (buffer_.element_count() == 0) fail("non-empty");
-  if (dims.back() > kMaxWidth) fail("at most 2^31 - 1 wide");
   return dims.begin();
 }
 

@@ -16,8 +16,11 @@ namespace jax_norms {
 
 using Dims = std::vector<int64_t>;
 
-// The longest axis that a kernel reduces.
-constexpr int64_t kMaxWidth = (int64_t{1} << 31) - 1;
+// Checks the length of an axis that a kernel reduces.
+inline int64_t reducible(int64_t size) {
+  require(size < int64_t{1} << 31, "at most 2^31 - 1 elements can be reduced together");
+  return size;
+}
 
 // An operand or a result. Every accessor throws unless the buffer is as described.
 class Buffer {
@@ -28,7 +31,7 @@ class Buffer {
   bool absent() const;
   const Buffer& required() const;
 
-  // The dimensions, none of them 0 and the last at most kMaxWidth.
+  // The dimensions, none of them 0.
   template <size_t kRank>
   std::array<int64_t, kRank> dims() const {
     std::array<int64_t, kRank> result;

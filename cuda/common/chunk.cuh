@@ -117,10 +117,12 @@ __device__ __forceinline__ void load_chunk(Array array, const char* from, Bits& 
   uint32_t* words = bits.words;
   if (F::element_bytes(array) * F::kChunk == kChunkBytes) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
   } else {
     asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-        : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(from));
   }
 }
 
@@ -134,38 +136,51 @@ __device__ __forceinline__ void store_chunk(Array array, char* to, const Bits& b
   }
 }
 
-// Reads the elements in `mask` into `bits`, which must be zero.
-template <typename F>
-__device__ __forceinline__ void load_elements(Array array, const char* from, uint32_t mask,
-                                              Bits& bits) {
-  if (F::element_bytes(array) == 2) {
+// Calls `function(word, half, index)` for each 2- or 4-byte piece of the elements in `mask`, which
+// lie `step` apart in memory. `index` counts such pieces from the first element.
+template <typename F, int kPieceBytes, typename Function>
+__device__ __forceinline__ void for_each_piece(uint32_t mask, int step, Function function) {
+  constexpr int kPerElement = F::kChunk == 2 ? 2 : 1, kPerWord = 4 / kPieceBytes;
 #pragma unroll
-    for (int i = 0; i < F::kChunk; ++i) {
-      const uint32_t element = mask >> i & 1 ? reinterpret_cast<const uint16_t*>(from)[i] : 0;
-      bits.words[i / 2] |= element << i % 2 * 16;
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (mask >> (i * F::kChunk / 4) & 1) bits.words[i] = reinterpret_cast<const uint32_t*>(from)[i];
+  for (int i = 0; i < F::kChunk * kPerElement && i < 4 * kPerWord; ++i) {
+    const int element = i / kPerElement;
+    if (mask >> element & 1) {
+      function(i / kPerWord, i % kPerWord, element * step * kPerElement + i % kPerElement);
     }
   }
 }
 
-// Writes the elements in `mask`, and no others: they belong to another row.
+// Reads the elements in `mask` into `bits`, which must be zero.
+template <typename F>
+__device__ __forceinline__ void load_elements(Array array, const char* from, uint32_t mask,
+                                              Bits& bits, int step = 1) {
+  if (F::element_bytes(array) == 2) {
+    // Packing waits for a load, so it starts only when all are under way.
+    uint32_t halves[4][2] = {};
+    for_each_piece<F, 2>(mask, step, [&](int word, int half, int index) {
+      halves[word][half] = reinterpret_cast<const uint16_t*>(from)[index];
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bits.words[i] = halves[i][0] | halves[i][1] << 16;
+  } else {
+    for_each_piece<F, 4>(mask, step, [&](int word, int, int index) {
+      bits.words[word] = reinterpret_cast<const uint32_t*>(from)[index];
+    });
+  }
+}
+
+// Writes the elements in `mask`, and no others: they belong to another thread.
 template <typename F>
 __device__ __forceinline__ void store_elements(Array array, char* to, uint32_t mask,
-                                               const Bits& bits) {
+                                               const Bits& bits, int step = 1) {
   if (F::element_bytes(array) == 2) {
-#pragma unroll
-    for (int i = 0; i < F::kChunk; ++i) {
-      if (mask >> i & 1) reinterpret_cast<uint16_t*>(to)[i] = bits.words[i / 2] >> i % 2 * 16;
-    }
+    for_each_piece<F, 2>(mask, step, [&](int word, int half, int index) {
+      reinterpret_cast<uint16_t*>(to)[index] = bits.words[word] >> half * 16;
+    });
   } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (mask >> (i * F::kChunk / 4) & 1) reinterpret_cast<uint32_t*>(to)[i] = bits.words[i];
-    }
+    for_each_piece<F, 4>(mask, step, [&](int word, int, int index) {
+      reinterpret_cast<uint32_t*>(to)[index] = bits.words[word];
+    });
   }
 }
 

@@ -12,7 +12,8 @@ namespace jax_norms {
 // `keep ? value : filler`. Given a filler of 0, the compiler would spend three instructions on it.
 __device__ __forceinline__ float keep_if(uint32_t keep, float value, float filler) {
   asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.f32 %0, %0, %2, p; }"
-      : "+f"(value) : "r"(keep), "f"(filler));
+      : "+f"(value)
+      : "r"(keep), "f"(filler));
   return value;
 }
 __device__ __forceinline__ double keep_if(uint32_t keep, double value, double filler) {
@@ -32,8 +33,8 @@ struct ChunkRun {
   uint32_t mask;  // A bit for each element, set if it is in the row.
   bool cut;
 
-  // The run at `position` of a row that covers positions `phase` to `end`. Position 0 is the start
-  // of the row's first chunk, and is element `origin` of the array.
+  // The run at `position` of a row that covers positions `phase` to `end`. Position 0 is element
+  // `origin` of the array, which starts a chunk. `phase` is at most `spacing`.
   __device__ __forceinline__ static ChunkRun at(int64_t origin, uint32_t position, int spacing,
                                                 uint32_t phase, uint32_t end) {
     const int left = min(end - min(position, end), 1u << 30);
@@ -43,6 +44,7 @@ struct ChunkRun {
     for (int c = 0; c < kChunks; ++c) {
       if (left > c * spacing) mask |= F::kWholeChunk << c * F::kChunk;
     }
+    if (position + F::kChunk <= phase) mask &= ~F::kWholeChunk;
     if ((phase | end) % F::kChunk != 0) {
       const uint32_t uncut = mask;
 #pragma unroll
@@ -51,7 +53,7 @@ struct ChunkRun {
           mask &= ~(F::kWholeChunk >> end % F::kChunk << end % F::kChunk << c * F::kChunk);
         }
       }
-      if (position == 0) mask &= ~0u << phase;
+      if (position == phase - phase % F::kChunk) mask &= ~0u << phase % F::kChunk;
       cut = mask != uncut;
     }
     return {origin + position, spacing, mask, cut};
@@ -75,7 +77,8 @@ struct ChunkRun {
       bits[c] = {};
       if (covers(c)) load_chunk<F>(array, address(array, c), bits[c]);
     }
-    for_cut_chunks([&](int c) { load_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
+    for_cut_chunks(
+        [&](int c) { load_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
   }
 
   __device__ __forceinline__ void store_bits(Array array, const Bits (&bits)[kChunks]) const {
@@ -83,7 +86,8 @@ struct ChunkRun {
     for (int c = 0; c < kChunks; ++c) {
       if (covers(c)) store_chunk<F>(array, address(array, c), bits[c]);
     }
-    for_cut_chunks([&](int c) { store_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
+    for_cut_chunks(
+        [&](int c) { store_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
   }
 
   __device__ __forceinline__ void store(Array array, const Values& values) const {

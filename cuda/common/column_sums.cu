@@ -15,7 +15,8 @@ constexpr int kBatch = 8;
 // A block takes 2^column_bits columns, and splits the rows of each among several threads.
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
-    sum_columns_kernel(RowsShape shape, ColumnSum first, ColumnSum second, uint32_t tiles, int column_bits) {
+    sum_columns_kernel(RowsShape shape, ColumnSum first, ColumnSum second, uint32_t tiles,
+                       int column_bits) {
   Real* shared = dynamic_shared<Real>();
   const uint32_t lanes = blockDim.x >> column_bits, lane = threadIdx.x >> column_bits;
   const uint32_t task = second.total ? blockIdx.x / 2 : blockIdx.x;
@@ -54,10 +55,11 @@ void sum_columns(RowsShape shape, ColumnSum first, ColumnSum second, cudaStream_
   const int lanes = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(shape.rows, kBatch)), 64);
   const unsigned columns = std::max(lanes < 64 ? 32 : 16, 128 / lanes), threads = lanes * columns;
   const uint32_t tiles = ceil_div(shape.width, columns);
-  launch(first.total.dtype == DType::kFloat64 ? sum_columns_kernel<double> : sum_columns_kernel<float>,
-         tiles * shape.groups * (second.total ? 2 : 1),
-         {static_cast<int>(threads), static_cast<int>(threads) * bytes_of(first.total.dtype)}, stream, shape, first,
-         second, tiles, std::countr_zero(columns));
+  launch(
+      first.total.dtype == DType::kFloat64 ? sum_columns_kernel<double> : sum_columns_kernel<float>,
+      tiles * shape.groups * (second.total ? 2 : 1),
+      {static_cast<int>(threads), static_cast<int>(threads) * bytes_of(first.total.dtype)}, stream,
+      shape, first, second, tiles, std::countr_zero(columns));
 }
 
 }  // namespace jax_norms

@@ -1,13 +1,14 @@
-// One thread's part in a Stream.
+// One thread's part in a Stream. Threads differ in their number of batches, so a pass must not
+// reduce until it is over.
 #pragma once
 
+#include "common/batch_ring.cuh"
 #include "common/row_stream.h"
-#include "common/staging.cuh"
 
 namespace jax_norms {
 
 template <typename F>
-class RowStreamer {
+class RowStreamer : public BatchRing<RowStreamer<F>> {
  public:
   using Real = typename F::Real;
   using Run = ChunkRun<F, kBatchChunks>;
@@ -15,8 +16,7 @@ class RowStreamer {
   using Values = Real[kCount];
 
   struct Batch {
-    // Of the first element, counted from the start of the chunk in which the row starts.
-    uint32_t position;
+    uint32_t position;  // As in ChunkRun::at.
     int stage;
     Run run;
   };
@@ -27,40 +27,31 @@ class RowStreamer {
         exists(row < stream.rows),
         stream_(stream) {
     const int64_t start = row * stream.width;
-    phase_ = static_cast<uint32_t>(start) % F::kChunk;
+    phase_ = static_cast<uint32_t>(start) & (stream.alignment - 1);
     origin_ = start - phase_;
-    end_ = phase_ + stream.width;
-    const uint32_t batch_span = spacing() * kBatchChunks;
-    const uint32_t block_start = place.block * stream.batches * batch_span;
-    first_position_ = block_start + place.member * F::kChunk;
-    batches_ = exists ? stream.batches : 0;
-  }
-
-  // Starts the first loads of a pass. `fetch(batch)` calls this class's `fetch`.
-  template <typename Fetch>
-  __device__ __forceinline__ void start(Fetch fetch) const {
+    first_position_ = place.block * stream.batches * batch_span() + place.member * F::kChunk;
+    const uint32_t end = exists ? phase_ + stream.width : 0;
+    int batches = stream.batches;
 #pragma unroll 1
-    for (int i = 0; i < min(stream_.stages, batches_); ++i) prefetch(fetch, i, i);
+    while (batches > 0 && position_of(batches - 1) >= end) --batches;
+    this->batches_ = batches;
+    this->stages_ = stream.stages;
+
+    // The batches between these two are whole.
+    const Run first = Run::at(0, first_position_, spacing(), phase_, end);
+    const Run last = Run::at(0, position_of(batches - 1), spacing(), phase_, end);
+    first_mask_ = first.mask;
+    last_mask_ = last.mask;
+    cut_ = first.cut || last.cut;
   }
 
-  // Starts another pass, which loads nothing if the row was kept.
-  template <typename Fetch>
-  __device__ __forceinline__ void restart(Fetch fetch) const {
-    if (stream_.stages < batches_) start(fetch);
-  }
-
-  // Calls `visit(batch)` for each batch, once what `fetch` asked for has arrived. Teams in a warp
-  // may differ in whether they call this, so `visit` must not reduce.
-  template <typename Fetch, typename Visit>
-  __device__ __forceinline__ void for_each_batch(Fetch fetch, Visit visit) const {
-    int stage = 0;
-#pragma unroll 1
-    for (int i = 0; i < batches_; ++i) {
-      await_copies(min(stream_.stages, batches_ - i) - 1);
-      visit(batch_at(i, stage));
-      if (i + stream_.stages < batches_) prefetch(fetch, i + stream_.stages, stage);
-      stage = stage + 1 == stream_.stages ? 0 : stage + 1;
-    }
+  __device__ __forceinline__ Batch batch_at(int index, int stage) const {
+    const uint32_t position = position_of(index);
+    const uint32_t mask = index == 0                    ? first_mask_
+                          : index == this->batches_ - 1 ? last_mask_
+                                                        : Run::kWhole;
+    const bool cut = cut_ && mask != Run::kWhole;
+    return {position, stage, {origin_ + position, static_cast<int>(spacing()), mask, cut}};
   }
 
   __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
@@ -76,7 +67,7 @@ class RowStreamer {
   __device__ __forceinline__ void store_zeros(Array array) const {
     const Bits zeros[kBatchChunks] = {};
 #pragma unroll 1
-    for (int i = 0; i < batches_; ++i) batch_at(i, 0).run.store_bits(array, zeros);
+    for (int i = 0; i < this->batches_; ++i) batch_at(i, 0).run.store_bits(array, zeros);
   }
 
   // Calls `function(value)` on the value in `column`, if this batch has it.
@@ -84,7 +75,7 @@ class RowStreamer {
   __device__ __forceinline__ void at_column(const Batch& batch, uint32_t column, Values& values,
                                             Function function) const {
     const uint32_t distance = column + phase_ - batch.position;
-    if (distance >= kBatchChunks * spacing()) return;
+    if (distance >= batch_span()) return;
 #pragma unroll
     for (int c = 0; c < kBatchChunks; ++c) {
       const uint32_t within = distance - c * spacing();
@@ -102,16 +93,9 @@ class RowStreamer {
 
  private:
   __device__ uint32_t spacing() const { return stream_.team.threads * F::kChunk; }
-
-  __device__ __forceinline__ Batch batch_at(int index, int stage) const {
-    const uint32_t position = first_position_ + index * kBatchChunks * spacing();
-    return {position, stage, Run::at(origin_, position, spacing(), phase_, end_)};
-  }
-
-  template <typename Fetch>
-  __device__ __forceinline__ void prefetch(Fetch fetch, int index, int stage) const {
-    fetch(batch_at(index, stage));
-    commit_copies();
+  __device__ uint32_t batch_span() const { return spacing() * kBatchChunks; }
+  __device__ uint32_t position_of(int batch) const {
+    return first_position_ + batch * batch_span();
   }
 
   __device__ int slot(const Batch& batch, int which) const {
@@ -121,8 +105,8 @@ class RowStreamer {
   const Stream& stream_;
   const Slots<F, kBatchChunks> slots_;
   int64_t origin_;
-  uint32_t phase_, end_, first_position_;
-  int batches_;
+  uint32_t phase_, first_position_, first_mask_, last_mask_;
+  bool cut_;
 };
 
 }  // namespace jax_norms

@@ -32,6 +32,7 @@ struct StreamNeeds {
 struct Stream {
   int64_t rows, width;
   TeamShape team;
+  uint32_t alignment;  // Each row is read from a multiple of this many elements.
   int batches;
   int stages;
   int arrays;

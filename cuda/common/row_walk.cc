@@ -43,19 +43,33 @@ Candidate shape_blocks(RowsShape shape, WalkNeeds needs, WalkVariant variant) {
   return {walk, resident == 0 ? 0 : std::max<int64_t>(resident / team.blocks, 1)};
 }
 
-bool is_better(const Candidate& next, const Candidate& best) {
+bool is_better(const Candidate& next, const Candidate& best, WalkNeeds needs) {
   if (next.resident_squads == 0) return false;
   if (best.resident_squads == 0) return true;
   if (next.walk.splits_rows() != best.walk.splits_rows()) return best.walk.splits_rows();
   // If all rows start at once, the time is all latency, and fewer columns a thread are quicker.
   const RowsShape shape = best.walk.shape;
   if (best.resident_rows() >= shape.groups * shape.rows && best.walk.team.blocks == 1) return false;
-  return next.resident_rows() > best.resident_rows();
+  // Beyond about 8 KB of each array on a multiprocessor, more in flight measured slower. A lone
+  // block, though, leaves the memory idle while it reduces.
+  const int multiprocessors = current_device().multiprocessors;
+  const bool overlaps = best.resident_squads * best.walk.team.blocks >= 2 * multiprocessors * 7 / 8;
+  const int64_t bytes =
+      best.resident_rows() * shape.width * (kChunkBytes / needs.chunk) / multiprocessors;
+  const bool enough = needs.chunk < kLargestChunk || best.walk.team.blocks == 1;
+  if (needs.sums_columns && overlaps && enough && bytes >= 7500) return false;
+  return next.resident_rows() * 8 > best.resident_rows() * 9;
 }
 
 int64_t choose_squads(const Candidate& candidate, WalkNeeds needs) {
   const auto [groups, rows, width] = candidate.walk.shape;
-  const int waves = tuned(needs.name, "waves", needs.waves);
+  // Blocks that start in order keep the accesses in flight close together, which is worth 3% on
+  // an H100. Large blocks and ragged rows lose more than that in starting.
+  const bool restarts = needs.short_walks && candidate.walk.team.blocks == 1 &&
+                        candidate.walk.team.threads <= 128 && width % needs.chunk == 0;
+  const int64_t steps = groups * rows / candidate.resident_rows();
+  const int waves =
+      tuned(needs.name, "waves", restarts ? std::clamp<int64_t>(steps / 4, 1, 64) : 1);
   const int64_t wanted = candidate.resident_squads * waves;
   int64_t squads = wanted / groups;
   // Groups that do not divide the GPU evenly leave part of it idle. Several waves even that out.
@@ -80,7 +94,7 @@ Walk plan_walk(RowsShape shape, WalkNeeds needs, std::initializer_list<WalkVaria
   for (const WalkVariant& variant : variants) {
     if (forced && variant.elements != forced) continue;
     const Candidate next = shape_blocks(shape, needs, variant);
-    if (is_better(next, best)) best = next;
+    if (is_better(next, best, needs)) best = next;
   }
   require(best.resident_squads > 0, "the launch plan does not fit this GPU");
 

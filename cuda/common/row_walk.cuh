@@ -129,7 +129,8 @@ class RowWalker {
       Real sum = 0;
 #pragma unroll 4
       for (int team = 0; team < walk_.team.per_block; ++team) {
-        sum += shared[team * span + position - first_phase + (first_phase + team * width) % F::kChunk];
+        sum +=
+            shared[team * span + position - first_phase + (first_phase + team * width) % F::kChunk];
       }
       to[position] = sum;
     }

@@ -31,7 +31,7 @@ struct WalkNeeds {
   int arrays;         // Arrays prefetched for each row.
   bool reduces_rows;  // If not, clusters are of no use.
   bool sums_columns;
-  int waves = 1;  // Blocks launched for each one that the GPU can hold.
+  bool short_walks;  // Whether a team starts cheaply enough to be worth only a few rows.
 };
 
 struct Walk {

@@ -23,7 +23,8 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-                 "r"(bytes) : "memory");
+                 "r"(bytes)
+                 : "memory");
   }
 #else
   void* shared = __cvta_shared_to_generic(to);
@@ -83,6 +84,13 @@ class Slots {
     run.for_cut_chunks([&](int c) {
       fetch_chunk(address(slot, c), array, run.address(array, c), 32 - __clz(run.chunk_mask(c)));
     });
+  }
+
+  // Fills a slot's first chunk from registers.
+  __device__ __forceinline__ void put(int slot, const Bits& bits) const {
+    const uint32_t* words = bits.words;
+    asm volatile("st.shared.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]), "r"(address(slot, 0)));
   }
 
   // Values outside the row are `filler`.

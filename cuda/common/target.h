@@ -12,6 +12,12 @@ namespace jax_norms {
 // Takes from `scratch` what a call needs, given the shape of its first operand.
 using ScratchSizer = void (*)(Scratch& scratch, const Dims& dims, DType compute);
 
+// The sizer for a Layout whose constructor takes the scratch, `kShape(dims)` and the dtype.
+template <typename Layout, auto kShape>
+void size_scratch(Scratch& scratch, const Dims& dims, DType compute) {
+  Layout(scratch, kShape(dims), compute);
+}
+
 struct Target {
   XLA_FFI_Handler* handler;
   ScratchSizer sizer;  // Null if the target has no scratch result.

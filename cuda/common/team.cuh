@@ -2,7 +2,7 @@
 // operations depends on the team's shape alone, so results repeat bit for bit.
 #pragma once
 
-#include "common/cluster_mailbox.cuh"
+#include "common/cluster.cuh"
 #include "common/math.cuh"
 #include "common/team.h"
 
@@ -27,8 +27,8 @@ struct Max {
   static constexpr Real kIdentity = -kInfinity<Real>;
 };
 
-// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kMinTeam.
-template <typename Op, typename Real, int kCount>
+// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kFewest.
+template <typename Op, int kFewest = kMinTeam, typename Real, int kCount>
 __device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -36,7 +36,7 @@ __device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) 
     for (Real& value : values) {
       // Shuffling in any case is quicker than a branch.
       const Real other = __shfl_xor_sync(~0u, value, distance);
-      if (distance < kMinTeam || distance < lanes) value = Op()(value, other);
+      if (distance < kFewest || distance < lanes) value = Op()(value, other);
     }
   }
 }
@@ -140,7 +140,8 @@ class Team {
     peers_ready_ = true;
     if (threadIdx.x < shape_.blocks) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) mailbox.send(round_, threadIdx.x, &slots[i][block_], values[i]);
+      for (int i = 0; i < kCount; ++i)
+        mailbox.send(round_, threadIdx.x, &slots[i][block_], values[i]);
     }
     mailbox.receive(round_, shape_.blocks * kCount * sizeof(Real));
     const int slot = threadIdx.x % kMaxCluster;

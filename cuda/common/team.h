@@ -39,10 +39,10 @@ inline TeamShape shape_team(int64_t threads, int max_block, int max_cluster, int
 }
 
 // The most chunks that any row of a dense array touches. Unless the width is a whole number of
-// chunks, rows start part-way into one.
-inline int64_t chunks_per_row(int64_t width, int chunk) {
-  const int64_t alignment = std::min<int64_t>(width & -width, chunk);
-  return ceil_div(width + chunk - alignment, chunk);
+// chunks, rows start part-way into one. Counting may start at a multiple of `alignment` elements.
+inline int64_t chunks_per_row(int64_t width, int chunk, int alignment = 0) {
+  alignment = std::max(alignment, chunk);
+  return ceil_div(width + alignment - std::min<int64_t>(width & -width, alignment), chunk);
 }
 
 }  // namespace jax_norms

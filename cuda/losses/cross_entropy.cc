@@ -13,13 +13,12 @@ class Reader {
   explicit Reader(Call& call) {
     const Buffer logits = call.operand("logits");
     const auto [groups, rows, classes, inner] = logits.dims<4>();
-    require(classes <= kMaxWidth, "logits must have at most 2^31 - 1 classes");
-    require(inner == 1, "the classes must be on the last axis");
+    require(inner == 1 || inner % 4 == 0, "the last axis of logits must be 1 or a multiple of 4");
     logits_dims_ = {groups, rows, classes, inner};
     row_dims_ = {groups, rows, inner};
     problem = {
         .rows = groups * rows,
-        .classes = classes,
+        .classes = reducible(classes),
         .inner = inner,
         .all_classes = call.option<int64_t>("all_classes"),
         .label_smoothing = call.option<double>("label_smoothing"),
@@ -39,6 +38,10 @@ class Reader {
     return buffer.exactly(row_dims_, compute_dtype(problem.logits.dtype));
   }
 
+  void run(bool forward, cudaStream_t stream) const {
+    (problem.inner == 1 ? cross_entropy_rows : cross_entropy_columns)(problem, forward, stream);
+  }
+
   CrossEntropy problem;
 
  private:
@@ -51,7 +54,7 @@ void forward(Call& call) {
   reader.problem.loss = take("loss");
   reader.problem.statistics = {take("peak"), take("others"), take("picked"), take("spread")};
   call.finish();
-  cross_entropy_forward(reader.problem, call.stream);
+  reader.run(true, call.stream);
 }
 
 void backward(Call& call) {
@@ -59,7 +62,7 @@ void backward(Call& call) {
   const auto take = [&](const char* name) { return reader.per_row(call.operand(name).required()); };
   reader.problem.statistics = {take("peak"), take("others"), take("picked")};
   call.finish();
-  if (reader.problem.d_logits) cross_entropy_backward(reader.problem, call.stream);
+  if (reader.problem.d_logits) reader.run(false, call.stream);
 }
 
 const Register<forward> kForward("jax_norms_cross_entropy_forward_v1");

@@ -27,10 +27,10 @@ struct CrossEntropy {
   Array loss, d_logits;
 };
 
-// Writes the loss, the statistics and, in the same pass, `d_logits`, each unless it is null.
-void cross_entropy_forward(const CrossEntropy& problem, cudaStream_t stream);
-
-// Writes `d_logits` from the statistics.
-void cross_entropy_backward(const CrossEntropy& problem, cudaStream_t stream);
+// Forward, these write the loss, the statistics and `d_logits`, each unless it is null. Backward,
+// they write `d_logits` from the statistics.
+void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream);
+// For an `inner` that is a multiple of 4. For 1, use the above.
+void cross_entropy_columns(const CrossEntropy& problem, bool forward, cudaStream_t stream);
 
 }  // namespace jax_norms

@@ -15,8 +15,7 @@ class RowLoss {
   using Batch = typename Streamer::Batch;
   static constexpr int kCount = Streamer::kCount;
 
-  __device__ RowLoss(const CrossEntropy& problem, const Options& options,
-                     const Stream& stream)
+  __device__ RowLoss(const CrossEntropy& problem, const Options& options, const Stream& stream)
       : streamer(stream),
         selected(streamer.exists && (!problem.selected || problem.selected[streamer.row])),
         problem_(problem),
@@ -112,9 +111,10 @@ constexpr int kMinBlocks = kPlain && F::kChunk > 2 ? 2 : 1;
 
 template <typename F, bool kPlain, bool kGradient>
 __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
-    cross_entropy_forward_kernel(const __grid_constant__ CrossEntropy problem,
-                                 const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
-                                 const __grid_constant__ Stream stream) {
+    cross_entropy_forward_kernel(
+        const __grid_constant__ CrossEntropy problem,
+        const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
+        const __grid_constant__ Stream stream) {
   using Real = typename F::Real;
   const RowLoss<F, kPlain> row(problem, options, stream);
   Softmax<Real> softmax = {.peak = 0};
@@ -139,9 +139,10 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
 
 template <typename F, bool kPlain>
 __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
-    cross_entropy_backward_kernel(const __grid_constant__ CrossEntropy problem,
-                                  const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
-                                  const __grid_constant__ Stream stream) {
+    cross_entropy_backward_kernel(
+        const __grid_constant__ CrossEntropy problem,
+        const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
+        const __grid_constant__ Stream stream) {
   const RowLoss<F, kPlain> row(problem, options, stream);
   if (row.selected) {
     row.store_gradient(Softmax<typename F::Real>::load(problem.statistics, row.streamer.row));
@@ -161,19 +162,26 @@ void run(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
     launch(kernel, plan.blocks(), plan.block(), stream, problem,
            LossOptions<typename F::Real, kPlain>(problem), plan);
   };
+  const int64_t row_batches = ceil_div(problem.classes, F::kChunk * kBatchChunks);
   if (!forward) {
     start(cross_entropy_backward_kernel<F, kPlain>, "cross_entropy_backward",
           {.batches = 2, .max_block = 128, .stages = 2});
   } else if (problem.d_logits) {
+    // Small blocks overlap their phases best, as long as a cluster of them holds the row.
+    const int max_block = row_batches <= 2 * 128 * kMaxCluster ? 128 : 512;
     start(cross_entropy_forward_kernel<F, kPlain, true>, "cross_entropy_fused",
-          {.batches = 3, .max_block = 256, .stages = 2});
+          {.batches = 2, .max_block = max_block, .stages = 2});
   } else {
+    // Teams of up to 128 threads measured fastest.
+    const int batches = std::clamp<int64_t>(ceil_div(row_batches, 128), 2, 32);
     start(cross_entropy_forward_kernel<F, kPlain, false>, "cross_entropy_forward",
-          {.batches = 8, .max_block = 256, .stages = 2});
+          {.batches = batches, .max_block = 256, .stages = 2});
   }
 }
 
-void dispatch(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
+}  // namespace
+
+void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
   const bool plain = problem.label_smoothing == 0 && problem.softcap == 0;
   with_format(problem.logits.dtype, [&]<typename F>(F) {
     if constexpr (F::kChunk > 2) {
@@ -181,16 +189,6 @@ void dispatch(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
     }
     run<F, false>(problem, forward, stream);
   });
-}
-
-}  // namespace
-
-void cross_entropy_forward(const CrossEntropy& problem, cudaStream_t stream) {
-  dispatch(problem, true, stream);
-}
-
-void cross_entropy_backward(const CrossEntropy& problem, cudaStream_t stream) {
-  dispatch(problem, false, stream);
 }
 
 }  // namespace jax_norms

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/math.cuh"
-#include "norms/activation.h"
+#include "norms/affine.h"
 
 namespace jax_norms {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/team.cuh"
+#include "norms/affine.h"
 
 namespace jax_norms {
 
@@ -19,7 +20,8 @@ struct alignas(4 * sizeof(Real)) Moments {
     return {count, pivot, offset, squares < 0 ? 0 : squares};
   }
 
-  // Whether the pivot was so far from the mean that `squares` lost more than two bits, or overflowed.
+  // Whether the pivot was so far from the mean that `squares` lost more than two bits, or
+  // overflowed.
   __device__ bool cancelled() const {
     return !(count * offset * offset <= 3 * squares && squares < kInfinity<Real>);
   }
@@ -48,6 +50,14 @@ __device__ __forceinline__ Moments<Real> merge_moments(ForEachPart for_each_part
   });
   sum(second);
   return Moments<Real>::around(pivot, count, second[0], second[1]);
+}
+
+template <typename Real>
+__device__ __forceinline__ void save_statistics(const Statistics& to, int64_t row, Real rstd,
+                                                const Moments<Real>& moments) {
+  if (to.rstd) to.rstd.as<Real>()[row] = rstd;
+  if (to.pivot) to.pivot.as<Real>()[row] = moments.pivot;
+  if (to.offset) to.offset.as<Real>()[row] = moments.offset;
 }
 
 }  // namespace jax_norms

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "common/call.h"
-#include "norms/row_norm.h"
+#include "norms/affine.h"
 
 namespace jax_norms {
 

@@ -7,7 +7,7 @@
 namespace jax_norms {
 namespace {
 
-RowsShape rows_shape(const Dims& dims) { return {dims.at(0), dims.at(1), dims.at(2)}; }
+RowsShape rows_shape(const Dims& dims) { return {dims.at(0), dims.at(1), reducible(dims.at(2))}; }
 
 void forward(Call& call) {
   const Buffer x = call.operand("x");
@@ -56,15 +56,10 @@ void backward(Call& call) {
   row_norm_backward(norm, scratch, call.stream);
 }
 
-template <typename Layout>
-void size_scratch(Scratch& scratch, const Dims& dims, DType compute) {
-  Layout(scratch, rows_shape(dims), compute);
-}
-
 const Register<forward> kForward("jax_norms_row_norm_forward_v1",
-                                 size_scratch<RowNormForwardScratch>);
+                                 size_scratch<RowNormForwardScratch, rows_shape>);
 const Register<backward> kBackward("jax_norms_row_norm_backward_v1",
-                                   size_scratch<RowNormBackwardScratch>);
+                                   size_scratch<RowNormBackwardScratch, rows_shape>);
 
 }  // namespace
 }  // namespace jax_norms

@@ -4,21 +4,9 @@
 #include "common/array.h"
 #include "common/row_walk.h"
 #include "common/scratch.h"
-#include "norms/activation.h"
+#include "norms/affine.h"
 
 namespace jax_norms {
-
-// y = activation(normalized * (scale + scale_offset) + bias)
-struct Affine {
-  Parameter scale, bias;
-  double scale_offset;
-  Activation activation;
-};
-
-// normalized = ((x - pivot) - offset) * rstd. RMS norm has no pivot or offset.
-struct Statistics {
-  Array rstd, pivot, offset;
-};
 
 struct RowNormForward {
   RowsShape shape;
@@ -82,7 +70,7 @@ struct RowNormBackwardScratch {
   Array d_scale, d_bias;  // Each squad's partial sums.
 };
 
-// Runs the problem if it is small and regular enough, and says whether it did.
+// Runs the problem if it is narrow and regular enough, and says whether it did.
 bool row_norm_forward_direct(const RowNormForward& norm, cudaStream_t stream);
 
 void row_norm_forward(const RowNormForward& norm, Scratch scratch, cudaStream_t stream);

@@ -14,7 +14,8 @@ constexpr int kMaxBlock = kElements <= 16 ? 512 : 384;
 template <typename F, int kElements, bool kSplit>
 __global__ void __launch_bounds__(kMaxBlock<kElements>)
     row_norm_backward_kernel(const __grid_constant__ Walk walk,
-                             const __grid_constant__ RowNormBackward norm, Pass split_pass, Array parts) {
+                             const __grid_constant__ RowNormBackward norm, Pass split_pass,
+                             Array parts) {
   const Pass pass = kSplit ? split_pass : Pass::kWhole;
   using Real = typename F::Real;
   using Walker = RowWalker<F, kElements>;

@@ -13,7 +13,8 @@ constexpr int kMaxBlock = kElements <= 24 || kPlain ? 512 : 384;
 template <typename F, int kElements, bool kPlain, bool kSplit>
 __global__ void __launch_bounds__(kMaxBlock<kElements, kPlain>)
     row_norm_forward_kernel(const __grid_constant__ Walk walk,
-                            const __grid_constant__ RowNormForward norm, Pass split_pass, Array parts) {
+                            const __grid_constant__ RowNormForward norm, Pass split_pass,
+                            Array parts) {
   const Pass pass = kSplit ? split_pass : Pass::kWhole;
   using Real = typename F::Real;
   using Walker = RowWalker<F, kElements>;
@@ -59,11 +60,13 @@ __global__ void __launch_bounds__(kMaxBlock<kElements, kPlain>)
     const Real rstd = moments.inverse_deviation(epsilon);
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      x[i] = kPlain ? x[i] * rstd * scale[i] : fma((x[i] - moments.offset) * rstd, scale[i], bias[i]);
+      x[i] =
+          kPlain ? x[i] * rstd * scale[i] : fma((x[i] - moments.offset) * rstd, scale[i], bias[i]);
     }
     if (!kPlain) activate(norm.affine.activation, x);
     if (norm.y) row.run.store(norm.y, x);
-    if (walker.place.leads() && row.exists) save_statistics(norm.statistics, row.index, rstd, moments);
+    if (walker.place.leads() && row.exists)
+      save_statistics(norm.statistics, row.index, rstd, moments);
   });
 }
 
@@ -82,8 +85,8 @@ __global__ void merge_row_moments_kernel(TeamShape shape, Array parts, int parts
 
 template <typename F, int kElements, bool kPlain = false, bool kSplit = false>
 WalkVariant variant() {
-  return {reinterpret_cast<const void*>(row_norm_forward_kernel<F, kElements, kPlain, kSplit>), kElements,
-          kMaxBlock<kElements, kPlain>};
+  return {reinterpret_cast<const void*>(row_norm_forward_kernel<F, kElements, kPlain, kSplit>),
+          kElements, kMaxBlock<kElements, kPlain>};
 }
 
 template <typename F>
@@ -92,12 +95,14 @@ void run(const RowNormForward& norm, Array parts, cudaStream_t stream) {
                      .chunk = F::kChunk,
                      .arrays = norm.residual ? 2 : 1,
                      .reduces_rows = true,
-                     .waves = 8};
+                     .short_walks = true};
   Walk walk;
   if constexpr (F::kChunk == 2) {
     walk = plan_walk(norm.shape, needs, {variant<F, 8>()});
   } else {
-    walk = plan_walk(norm.shape, needs, {variant<F, 16>(), variant<F, 24>(), norm.plain() ? variant<F, 32, true>() : variant<F, 32>()});
+    walk = plan_walk(norm.shape, needs,
+                     {variant<F, 16>(), variant<F, 24>(),
+                      norm.plain() ? variant<F, 32, true>() : variant<F, 32>()});
   }
   if (!walk.splits_rows()) return walk.launch(stream, norm, Pass::kWhole, parts);
 

@@ -17,10 +17,10 @@ void with_format(const RowNormForward& norm, Function function) {
 
 // Turns `x` into the rounded total, which is all that the backward pass will have.
 template <typename F, int kChunks>
-__device__ __forceinline__ void add_residual(const RowNormForward& norm,
-                                             const ChunkRun<F, kChunks>& run, bool store,
-                                             typename ChunkRun<F, kChunks>::Values& x,
-                                             const typename ChunkRun<F, kChunks>::Values& residual) {
+__device__ __forceinline__ void add_residual(
+    const RowNormForward& norm, const ChunkRun<F, kChunks>& run, bool store,
+    typename ChunkRun<F, kChunks>::Values& x,
+    const typename ChunkRun<F, kChunks>::Values& residual) {
 #pragma unroll
   for (int i = 0; i < run.kCount; ++i) x[i] += residual[i];
   Bits total[kChunks];
@@ -47,14 +47,6 @@ __device__ __forceinline__ Moments<Real> measure(bool centered, const Run& run, 
     pivot = again ? moments.offset : 0;
     run.subtract_inside(x, pivot);
   }
-}
-
-template <typename Real>
-__device__ __forceinline__ void save_statistics(const Statistics& to, int64_t row, Real rstd,
-                                                const Moments<Real>& moments) {
-  if (to.rstd) to.rstd.as<Real>()[row] = rstd;
-  if (to.pivot) to.pivot.as<Real>()[row] = moments.pivot;
-  if (to.offset) to.offset.as<Real>()[row] = moments.offset;
 }
 
 }  // namespace jax_norms

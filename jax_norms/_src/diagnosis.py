@@ -68,11 +68,23 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
 
     x, scale, bias = normal(4, 33, 264), normal(264), normal(264)
     labels, mask = random.integers(264, size=(4, 33)), normal(4, 33) > 0
+    probabilities, targets = random.uniform(0.01, 0.99, (2, 4, 33, 264)).astype(np.float32)
     return {
         "layer_norm": ((x, scale, bias), {}),
         "rms_norm": ((x, scale), {}),
         "cross_entropy": ((x,), {"labels": labels}),
         "masked_cross_entropy": ((x,), {"labels": labels, "mask": mask}),
+        "channel_norm": ((x, normal(33), normal(33)), {"activation": "relu"}),
+        "group_norm": ((x, scale, bias), {"num_groups": 8, "activation": "silu"}),
+        "instance_norm": ((x, normal(33), normal(33)), {"channel_axis": 1}),
+        "batch_norm_inference": ((x, scale, bias), {"mean": bias, "var": scale**2 + 1}),
+        "batch_norm_training": ((x, scale, bias), {}),
+        "sparsemax": ((x,), {}),
+        "mse_loss": ((x, targets), {}),
+        "l1_loss": ((x, targets), {}),
+        "smooth_l1_loss": ((x, targets), {"beta": 0.5}),
+        "binary_cross_entropy": ((probabilities, targets), {}),
+        "binary_cross_entropy_with_logits": ((x, targets), {}),
     }
 
 

@@ -132,11 +132,10 @@ class Arguments:
         axes = tuple(sorted(self.axis("axis", one, shape) for one in values))
         if not axes or len(set(axes)) < len(axes):
             raise self.wrong_value("axis", "name at least one axis, and none twice", value)
-        self.reducible(f"axis {value}", shape, axes)
+        self.reducible(f"axis {value}", math.prod(shape[axis] for axis in axes), shape)
         return axes
 
-    def reducible(self, name: str, shape: Sequence[int], axes: Sequence[int]) -> None:
-        size = math.prod(shape[axis] for axis in axes)
+    def reducible(self, name: str, size: int, shape: Sequence[int]) -> None:
         if isinstance(size, int) and not 1 <= size <= MAX_REDUCED:
             need = "be non-empty and span at most 2**31 - 1 elements"
             raise self.wrong_value(name, need, f"{size} in shape {shape}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -30,6 +30,8 @@ class Kernel:
         dtypes, higher derivatives and the lowering off CUDA.
       launch: `(options, operands, result types) -> results` as a custom call. Arrays have one
         axis for each role, and only the results that are needed have a type.
+      on_shards: `(call, shards, mesh axes of each role) -> results`, for a kernel whose shards do
+        not combine by adding the results that lack a sharded axis.
     """
 
     name: str
@@ -38,6 +40,9 @@ class Kernel:
     whole: Dims
     reference: Callable[..., Arrays]
     launch: Callable[[Any, Arrays, Types], Arrays]
+    on_shards: (
+        Callable[["Call", Sequence[jax.Array], Mapping[str, tuple[str, ...]]], Arrays] | None
+    ) = None
 
     @property
     def main(self) -> str:
@@ -86,6 +91,9 @@ class Call:
         }
         outputs = self.kernel.launch(self.options, flat, types)
         return [frame.unflatten(outputs[name], dims, x.shape) for name, x, dims in described]
+
+    def launch_named(self, *operands: jax.Array) -> Arrays:
+        return dict(zip(self.wanted, self.launch(*operands), strict=True))
 
     def _launch_frame(self, operands: tuple[jax.Array, ...]) -> Frame:
         """Groups that share their parameters and need no sums are only more rows."""

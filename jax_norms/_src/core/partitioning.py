@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_norms._src.core.frame import Shape
-from jax_norms._src.core.kernel import Call
+from jax_norms._src.core.kernel import Arrays, Call
 from jax_norms._src.core.sharding import MeshAxes, axis_names, padded, spec_for
 
 Function = Callable[..., list[jax.Array]]
@@ -20,6 +20,19 @@ Function = Callable[..., list[jax.Array]]
 
 class CannotPartitionError(Exception):
     """JAX offers no way to run a custom call shard by shard in this context."""
+
+
+def sum_over_shards(
+    call: Call, shards: Sequence[jax.Array], mesh_axes: Mapping[str, tuple[str, ...]]
+) -> Arrays:
+    """Runs the kernel, then sums each result over the sharded axes that it lacks."""
+
+    def complete(name: str, result: jax.Array) -> jax.Array:
+        dims = call.kernel.results[name]
+        lacking = tuple(a for role, axes in mesh_axes.items() if role not in dims for a in axes)
+        return jax.lax.psum(result, lacking) if lacking else result
+
+    return {name: complete(name, result) for name, result in call.launch_named(*shards).items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +49,18 @@ class _Partitioner:
         return [spec_for(layout, shape, self.full) for shape in shapes]
 
     def on_shard(self, layout: Sequence[MeshAxes]) -> Function:
-        """The kernel on one shard, then a sum of each result over the axes that it lacks."""
+        """The kernel on one shard, and the collectives that complete its results."""
+        call = self.call
+        mesh_axes = {
+            role: tuple(name for axis in call.frame.axes(role) for name in axis_names(layout[axis]))
+            for role in call.frame.roles
+        }
 
-        def finish(result: jax.Array, dims: Sequence[str]) -> jax.Array:
-            roles = zip(self.call.frame.roles, layout, strict=True)
-            summed = tuple(
-                a for role, entry in roles if role not in dims for a in axis_names(entry)
-            )
-            return jax.lax.psum(result, summed) if summed else result
+        def body(*shards: jax.Array) -> list[jax.Array]:
+            results = (call.kernel.on_shards or sum_over_shards)(call, shards, mesh_axes)
+            return [results[name] for name in call.wanted]
 
-        return lambda *shards: list(map(finish, self.call.launch(*shards), self.call.result_dims))
+        return body
 
     def explicit(self, sharding: NamedSharding) -> Function:
         layout = padded(sharding.spec, len(self.full))

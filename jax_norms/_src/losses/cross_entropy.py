@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
-from jax_norms._src.core.frame import ROWS, Frame
+from jax_norms._src.core.frame import Frame
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.losses.cross_entropy_kernels import CLASSES, CROSS_ENTROPY, LossOptions
 from jax_norms._src.losses.targets import Reduction, Targets
@@ -119,7 +119,7 @@ def _apply(
     options: LossOptions,
     implementation: Implementation,
 ) -> jax.Array:
-    frame = Frame(tuple(CLASSES if a == axis else ROWS for a in range(logits.ndim)))
+    frame = Frame.around(logits.ndim, [axis], CLASSES)
     selected, factor = targets.weigh(compute_dtype(logits.dtype))
     operands = {
         "logits": logits,

@@ -83,13 +83,18 @@ class Targets:
 
         if self.denominator is None and self.weights is None:
             count = self.labels.size if selected is None else jnp.sum(selected)
-            return selected, 1 / jnp.maximum(jnp.asarray(count, dtype), 1)
+            return selected, reciprocal_count(count, dtype)
         divisor = jnp.sum(factor) if self.denominator is None else self.denominator.astype(dtype)
         # A zero divisor excludes every row, so that the loss is 0 even if they hold NaN.
         usable = divisor != 0
         everything = jnp.ones_like(self.labels, bool)
         selected = (everything if selected is None else selected) & usable
         return selected, jnp.where(usable, factor, 0) / jnp.where(usable, divisor, 1)
+
+
+def reciprocal_count(count: Any, dtype: np.dtype) -> jax.Array:
+    """What turns a sum of `count` terms into their mean, which is 0 if there are none."""
+    return 1 / jnp.maximum(jnp.asarray(float(count) if isinstance(count, int) else count, dtype), 1)
 
 
 def _on_device(array: Any) -> jax.Array:

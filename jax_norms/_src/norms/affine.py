@@ -23,13 +23,25 @@ class Affine:
 
     @classmethod
     def checked(
-        cls, check: Arguments, x: jax.Array, activation: Activation, dtype: Any, scale_offset: Any
+        cls,
+        check: Arguments,
+        x: jax.Array,
+        activation: Activation,
+        dtype: Any,
+        scale_offset: Any = 0,
     ) -> "Affine":
         return cls(
             check.number("scale_offset", scale_offset),
             check.choice("activation", activation, _ACTIVATIONS),
             check.dtype(dtype, x.dtype),
         )
+
+    def for_kernel(self, x: jax.Array, *others: np.dtype) -> tuple[jax.Array, "Affine", np.dtype]:
+        """`x`, this map and the compute dtype. Kernels for float64 take and give nothing else."""
+        compute = compute_dtype(x.dtype, self.dtype, *others)
+        if compute != np.float64:
+            return x, self, compute
+        return x.astype(compute), dataclasses.replace(self, dtype=compute), compute
 
     def __call__(
         self, normalized: jax.Array, scale: jax.Array | None, bias: jax.Array | None

@@ -1,6 +1,5 @@
 """Layer and RMS norm."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -9,10 +8,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_norms._src.core import sharding
-from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
-from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.arguments import Arguments, ArrayLike
+from jax_norms._src.core.frame import GROUPS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
+from jax_norms._src.norms.channels import checked_vectors
 from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions
 
 
@@ -73,6 +73,27 @@ def rms_norm(
     return _norm(check, False, x, None, scale, bias, axis, epsilon, affine, implementation)["y"]
 
 
+def channel_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`layer_norm` over axis 1 of `[B, C, T]`, or of more trailing axes, with parameters `[C]`."""
+    check = Arguments("channel_norm")
+    x = check.floating("x", x)
+    if x.ndim < 2:
+        raise check.wrong_value("x", "have shape [B, C, ...]", x.shape)
+    vectors = checked_vectors(check, x.shape[1], scale=scale, bias=bias)
+    scale, bias = vectors.get("scale"), vectors.get("bias")
+    affine = Affine.checked(check, x, activation, dtype)
+    return _norm(check, True, x, None, scale, bias, 1, epsilon, affine, implementation)["y"]
+
+
 def _norm(
     check: Arguments,
     centered: bool,
@@ -127,15 +148,13 @@ def _apply(
     }
     # Axes along which a parameter varies separate groups.
     grouped = [axis for axis in others if any(p.shape[axis] != 1 for p in parameters.values())]
-    frame = Frame(
-        tuple(WIDTH if a in axes else GROUPS if a in grouped else ROWS for a in range(x.ndim))
-    )
+    roles = Frame.around(x.ndim, axes, WIDTH).roles
+    frame = Frame(tuple(GROUPS if axis in grouped else role for axis, role in enumerate(roles)))
 
     dtype = affine.dtype
-    compute = compute_dtype(x.dtype, dtype, x.dtype if residual is None else residual.dtype)
-    if compute == jnp.float64:  # Its kernels take no other dtype.
-        x, residual = x.astype(compute), None if residual is None else residual.astype(compute)
-        affine = dataclasses.replace(affine, dtype=compute)
+    x, affine, compute = affine.for_kernel(x, *([] if residual is None else [residual.dtype]))
+    if residual is not None and compute == jnp.float64:
+        residual = residual.astype(compute)
     parameters = {
         name: sharding.broadcast_like(value.astype(compute), x, frame, (GROUPS, WIDTH))
         for name, value in parameters.items()

@@ -1,6 +1,7 @@
 """The kernels behind layer and RMS norm, over any axes and with an optional residual."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.frame import GROUPS, INNER, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Affine
@@ -18,9 +19,9 @@ from jax_norms._src.norms.statistics import STATISTICS, normalize
 WIDTH = "width"
 """The role of the normalized axes."""
 
-_DATA = (GROUPS, ROWS, WIDTH)
+_DATA = (GROUPS, ROWS, WIDTH, INNER)
 _PARAMETER = (GROUPS, WIDTH)
-_PER_ROW = dict.fromkeys(STATISTICS, (GROUPS, ROWS))
+_PER_ROW = dict.fromkeys(STATISTICS, (GROUPS, ROWS, INNER))
 _PARAMETER_GRADIENTS = ("d_scale", "d_bias")
 
 # With no more rows in a group than this, its parameter gradients are about as large as `x`.
@@ -90,7 +91,7 @@ def _backward_reference(
     return gradients
 
 
-def _launch_forward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+def _rows_forward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
     return call_target(
         "jax_norms_row_norm_forward_v1",
         [operands.get(name) for name in ("x", "residual", "scale", "bias")],
@@ -100,7 +101,7 @@ def _launch_forward(options: NormOptions, operands: Arrays, types: Types) -> Arr
     )
 
 
-def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+def _rows_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
     groups, rows, _ = operands["x"].shape
     if groups > 1 and rows <= _FEW_ROWS and any(name in types for name in _PARAMETER_GRADIENTS):
         rest = {name: t for name, t in types.items() if name not in _PARAMETER_GRADIENTS}
@@ -109,7 +110,7 @@ def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Ar
 
     if "d_x" in types and options.residual_dtype == options.x_dtype and "d_residual" in types:
         rest = {name: t for name, t in types.items() if name != "d_residual"}
-        gradients = _launch_backward(options, operands, rest)
+        gradients = _rows_backward(options, operands, rest)
         return gradients | {"d_residual": gradients["d_x"]}
 
     return call_target(
@@ -124,10 +125,10 @@ def _input_gradients(options: NormOptions, operands: Arrays, types: Types) -> Ar
     """Runs small groups that share their parameters as one, so that teams have rows to walk."""
     parameters = {name: operands[name] for name in ("scale", "bias") if name in operands}
     if any(len(parameter) > 1 for parameter in parameters.values()):
-        return _launch_backward(options, operands, types)
+        return _rows_backward(options, operands, types)
     merged = {n: x.reshape(1, -1, *x.shape[2:]) for n, x in operands.items() if n not in parameters}
     merged_types = {name: t.update(shape=merged["x"].shape) for name, t in types.items()}
-    gradients = _launch_backward(options, merged | parameters, merged_types)
+    gradients = _rows_backward(options, merged | parameters, merged_types)
     return {name: gradient.reshape(types[name].shape) for name, gradient in gradients.items()}
 
 
@@ -146,6 +147,44 @@ def _parameter_gradients(options: NormOptions, operands: Arrays) -> Arrays:
         lambda scale=None, bias=None: options.affine(normalized, scale, bias), d_y, **parameters
     )
     return {name: gradient.sum(1) for name, gradient in gradients.items()}
+
+
+def _launch_forward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    if operands["x"].shape[-1] == 1:
+        return _without_inner(_rows_forward, options, operands, types)
+    return call_target(
+        "jax_norms_column_norm_forward_v1",
+        [operands.get(name) for name in ("x", "scale", "bias")],
+        {name: types.get(name) for name in ("y", *STATISTICS)},
+        epsilon=options.epsilon,
+        **options.attributes,
+    )
+
+
+def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    if operands["x"].shape[-1] == 1:
+        return _without_inner(_rows_backward, options, operands, types)
+    return call_target(
+        "jax_norms_column_norm_backward_v1",
+        [operands.get(name) for name in ("x", "scale", "bias", *STATISTICS, "d_y")],
+        {name: types.get(name) for name in ("d_x", *_PARAMETER_GRADIENTS)},
+        **options.attributes,
+    )
+
+
+def _without_inner(
+    launch: Callable[[NormOptions, Arrays, Types], Arrays],
+    options: NormOptions,
+    operands: Arrays,
+    types: Types,
+) -> Arrays:
+    """Runs a kernel for the last axis. Only parameters, which have rank 2, lack an inner axis."""
+    squeezed = {name: x.squeeze(-1) if x.ndim > 2 else x for name, x in operands.items()}
+    squeezed_types = {
+        n: t.update(shape=t.shape[:-1]) if t.ndim > 2 else t for n, t in types.items()
+    }
+    results = launch(options, squeezed, squeezed_types)
+    return {name: results[name].reshape(result.shape) for name, result in types.items()}
 
 
 NORM = Op(

@@ -1,4 +1,4 @@
-// Messages between the blocks of a cluster.
+// Communication between the blocks of a cluster.
 #pragma once
 
 #include <cstdint>
@@ -86,5 +86,44 @@ class ClusterMailbox {
 
   uint64_t barriers_[2];
 };
+
+// Lets the blocks of a cluster read tables in each other's shared memory. Every thread of all
+// `blocks` blocks makes the same calls.
+class SharedTables {
+ public:
+  __device__ explicit SharedTables(int blocks) : clustered_(blocks > 1) {}
+
+  // Waits for the tables to be written, then calls `reader`, which may use `peer_value`.
+  template <typename Reader>
+  __device__ __forceinline__ void read(Reader reader) const {
+    if (!clustered_) __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    if (clustered_) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+    reader();
+#if __CUDA_ARCH__ >= 900
+    if (clustered_) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  // A block must not exit while another may still be reading its table.
+  __device__ void close() const {
+#if __CUDA_ARCH__ >= 900
+    if (clustered_) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+  }
+
+ private:
+  const bool clustered_;
+};
+
+// What block `peer` of `blocks` has in the place of `own`.
+template <typename Real>
+__device__ __forceinline__ Real peer_value(const Real& own, int peer, int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) return *static_cast<const Real*>(__cluster_map_shared_rank(&own, peer));
+#endif
+  return own;
+}
 
 }  // namespace jax_norms

@@ -1,0 +1,212 @@
+// One thread's part in a Tiling.
+//
+// Unless kAligned, the last axis is not a whole number of chunks. A thread's "chunk" is then
+// elements that lie `lanes` apart, so that accesses of single elements still coalesce.
+#pragma once
+
+#include "common/batch_ring.cuh"
+#include "common/tiling.h"
+
+namespace jax_norms {
+
+template <typename F, bool kAligned, bool kChannelsLast>
+class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
+ public:
+  using Real = typename F::Real;
+  using Run = ChunkRun<F, 1>;
+  using Values = typename Run::Values;
+  // Channels for each thread. Element i of a chunk is in its channel i % kOwn.
+  static constexpr int kOwn = kChannelsLast ? F::kChunk : 1;
+
+  struct Item {
+    int index, slot;
+    Run run;
+  };
+
+  struct Batch {
+    int index, stage;
+  };
+
+  __device__ explicit Tile(const Tiling& tiling) : tiling_(tiling) {
+    const SlabsShape& shape = tiling.shape;
+    const uint32_t block = tiling.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    tile_index = block / tiling.parts;
+    part = block - tile_index * tiling.parts;
+    slab = tile_index / tiling.tiles;
+    first_channel = int64_t{tile_index - slab * tiling.tiles} * tiling.tile_channels;
+    channels = min(shape.channels - first_channel, int64_t{tiling.tile_channels});
+    depth_ = threadIdx.x / tiling.lanes;
+    lane = threadIdx.x - depth_ * tiling.lanes;
+
+    const int positions = positions_in(part);
+    whole_items_ = positions / tiling.step;
+    const int left = positions - whole_items_ * tiling.step;
+    const auto mask_below = [&](int limit) {
+      if (kAligned) return offset(0) < limit ? F::kWholeChunk : 0;
+      uint32_t mask = 0;
+#pragma unroll
+      for (int i = 0; i < F::kChunk; ++i) mask |= (offset(i) < limit) << i;
+      return mask;
+    };
+    if constexpr (kChannelsLast) {
+      mask_ = depth_ < tiling.depth ? mask_below(channels) : 0;
+      tail_mask_ = depth_ < left ? mask_ : 0;
+      element_ = (slab * shape.positions + first_position()) * shape.channels + first_channel;
+    } else {
+      mask_ = depth_ < channels ? F::kWholeChunk : 0;
+      tail_mask_ = mask_ & mask_below(left);
+      element_ =
+          (slab * shape.channels + first_channel + depth_) * shape.positions + first_position();
+    }
+    element_ += offset(0);
+    this->batches_ = (whole_items_ + (left > 0) + kTileBatch - 1) / kTileBatch;
+    this->stages_ = tiling.stages;
+  }
+
+  __device__ int positions_in(uint32_t which_part) const {
+    const int64_t most = tiling_.part_positions;
+    return min(tiling_.shape.positions - which_part * most, most);
+  }
+
+  // With channels last, the position of an item.
+  __device__ int64_t position(const Item& item) const {
+    return first_position() + item.index * tiling_.step;
+  }
+
+  __device__ Batch batch_at(int index, int stage) const { return {index, stage}; }
+
+  // All threads of a block have the same number of items, some of them empty.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_item(const Batch& batch, Visit visit) const {
+    const int64_t stride = kChannelsLast ? tiling_.step * tiling_.shape.channels : tiling_.step;
+    int64_t element = element_ + batch.index * kTileBatch * stride;
+#pragma unroll
+    for (int i = 0; i < kTileBatch; ++i, element += stride) {
+      const int index = batch.index * kTileBatch + i;
+      const uint32_t mask = index < whole_items_ ? mask_ : index == whole_items_ ? tail_mask_ : 0;
+      visit(Item{index, batch.stage * kTileBatch + i, {element, 0, mask, false}});
+    }
+  }
+
+  __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
+    if constexpr (kAligned) {
+      for_each_item(batch,
+                    [&](const Item& item) { slots_.fetch(slot(item, which), array, item.run); });
+    } else {
+      Bits bits[kTileBatch] = {};
+      int loaded = 0, stored = 0;
+      for_each_item(batch, [&](const Item& item) {
+        load_elements<F>(array, item.run.address(array, 0), item.run.mask, bits[loaded++],
+                         tiling_.lanes);
+      });
+      for_each_item(batch,
+                    [&](const Item& item) { slots_.put(slot(item, which), bits[stored++]); });
+    }
+  }
+
+  // Values outside the tile are 0.
+  __device__ __forceinline__ void read(const Item& item, int which, Array array,
+                                       Values& values) const {
+    slots_.read(slot(item, which), array, item.run, 0, values);
+  }
+
+  __device__ __forceinline__ void store(const Item& item, Array array, const Values& values) const {
+    if constexpr (kAligned) {
+      item.run.store(array, values);
+    } else {
+      Bits bits[1];
+      pack<F>(array, values, bits);
+      store_elements<F>(array, item.run.address(array, 0), item.run.mask, bits[0], tiling_.lanes);
+    }
+  }
+
+  // An entry of the block's table. Channels count from the tile's first.
+  __device__ Real& entry(int field, int channel) const {
+    return table()[field * tiling_.pitch + padded(channel)];
+  }
+
+  // The entry for one of this thread's channels. It is arbitrary if the thread is idle there.
+  __device__ Real own_entry(int field, int own) const {
+    return entry(field, kChannelsLast ? offset(own) : min(depth_, channels - 1));
+  }
+
+  // Shares `count` tasks among the block's threads. All threads call `visit(task, member, lanes)`
+  // together, so it can reduce across `lanes`; `task` may then be past the last.
+  template <typename Visit>
+  __device__ __forceinline__ static void share(int count, Visit visit) {
+    int lane_bits = 2;
+    while (lane_bits < 5 && count << (lane_bits + 1) <= blockDim.x) ++lane_bits;
+#pragma unroll 1
+    for (int first = 0; first < count; first += blockDim.x >> lane_bits) {
+      visit(first + (threadIdx.x >> lane_bits), threadIdx.x & ((1 << lane_bits) - 1),
+            1 << lane_bits);
+    }
+  }
+
+  // Adds each channel's sums across the block, and has one thread call `use(channel, totals)`.
+  // The caller synchronizes before it reads what `use` wrote, or sums again.
+  template <int kSums, typename Use>
+  __device__ __forceinline__ void sum_channels(const Real (&sums)[kSums][kOwn], Use use) const {
+    static_assert(kSums <= 2);
+    const int contributors = tiling_.contributors();
+    const auto staged = [&](int which, int contributor, int channel) -> Real& {
+      return entry(kTableFields + which * contributors + contributor, channel);
+    };
+    if (depth_ < tiling_.depth) {
+#pragma unroll
+      for (int i = 0; i < kSums * kOwn; ++i) {
+        const int which = i / kOwn, own = i % kOwn;
+        (kChannelsLast ? staged(which, depth_, offset(own)) : staged(which, lane, depth_)) =
+            sums[which][own];
+      }
+    }
+    __syncthreads();
+    share(channels, [&](int channel, int member, int lanes) {
+      Real totals[kSums] = {};
+      if (channel < channels) {
+#pragma unroll 4
+        for (int contributor = member; contributor < contributors; contributor += lanes) {
+#pragma unroll
+          for (int i = 0; i < kSums; ++i) totals[i] += staged(i, contributor, channel);
+        }
+      }
+      reduce_lanes<Sum>(totals, lanes);
+      if (channel < channels && member == 0) use(channel, totals);
+    });
+  }
+
+  uint32_t slab, part;
+  uint32_t tile_index;  // Counting across slabs.
+  int64_t first_channel;
+  int channels;
+  int lane;
+
+ private:
+  // Where element i of this thread's chunk lies along the last axis.
+  __device__ int offset(int i) const {
+    return kAligned ? lane * F::kChunk + i : lane + i * tiling_.lanes;
+  }
+
+  __device__ int64_t first_position() const {
+    return int64_t{part} * tiling_.part_positions + (kChannelsLast ? depth_ : 0);
+  }
+
+  __device__ static int padded(uint32_t channel) { return channel + channel / F::kChunk; }
+
+  __device__ int slot(const Item& item, int which) const {
+    return which * tiling_.stages * kTileBatch + item.slot;
+  }
+
+  __device__ Real* table() const {
+    const int chunks = tiling_.arrays * tiling_.stages * kTileBatch;
+    return reinterpret_cast<Real*>(dynamic_shared<Bits>() + chunks * blockDim.x);
+  }
+
+  const Tiling& tiling_;
+  const Slots<F, 1> slots_;
+  int64_t element_;
+  int depth_, whole_items_;
+  uint32_t mask_, tail_mask_;
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,70 @@
+// Plans a tiling of slabs of [positions, channels] or [channels, positions]. A block takes some
+// channels over some positions, and each of its threads stays with the same channels throughout.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "common/device.h"
+
+namespace jax_norms {
+
+constexpr int kMaxTileBlock = 512;
+constexpr int kTileBatch = 4;     // Chunks that a thread fetches together.
+constexpr int kTableFields = 10;  // Values for each channel that a block keeps in shared memory.
+constexpr int kMinLaneChannels = 32;
+
+struct SlabsShape {
+  int64_t slabs, positions, channels;
+  bool channels_last;
+};
+
+struct TileNeeds {
+  const char* name;  // For `tuned`.
+  int chunk;
+  bool aligned;  // Whether the last axis is a whole number of chunks.
+  int arrays;    // Arrays prefetched for each batch.
+  // Whether the threads at one position must be a power of two within a warp, so that they can
+  // shuffle. They then have at least kMinLaneChannels channels, or all.
+  bool shuffles_lanes;
+};
+
+struct Tiling {
+  SlabsShape shape;
+  int lanes, depth;  // Threads along the last axis, and along the other.
+  int step;          // Positions that the block covers with one chunk a thread.
+  int tile_channels;
+  uint32_t tiles, parts;  // Blocks across the channels, and along the positions.
+  int part_positions;
+  int stages, arrays;
+  int pitch;  // Of the rows in shared memory that have an entry for each channel.
+  int shared_bytes;
+  bool kept;      // Whether the parts form a cluster that keeps its tile in shared memory.
+  bool reversed;  // Whether blocks start from the end, where a pass before left data in L2.
+
+  __host__ __device__ int contributors() const { return shape.channels_last ? depth : lanes; }
+
+  template <typename... Arguments>
+  void launch(void (*kernel)(Tiling, Arguments...), cudaStream_t stream,
+              Arguments... arguments) const;
+};
+
+// A tiling that keeps all positions of whole sets of channels on the chip, if they fit.
+std::optional<Tiling> plan_kept_tiles(SlabsShape shape, TileNeeds needs, int64_t set_channels);
+
+// A tiling for a single pass. One that sums has at most `max_summing_parts` parts.
+Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, bool sums);
+
+// The same on any GPU, since it sizes scratch memory.
+int64_t max_summing_parts(SlabsShape shape);
+
+BlockShape block_shape(const Tiling& tiling);
+
+template <typename... Arguments>
+void Tiling::launch(void (*kernel)(Tiling, Arguments...), cudaStream_t stream,
+                    Arguments... arguments) const {
+  jax_norms::launch(kernel, shape.slabs * tiles * parts, block_shape(*this), stream, *this,
+                    arguments...);
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,160 @@
+#include "losses/pointwise.h"
+
+#include "common/chunk_run.cuh"
+#include "common/device.h"
+#include "common/team.cuh"
+
+namespace jax_norms {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kElements = 16;
+
+// A loss and its derivatives.
+template <typename Real>
+struct Point {
+  Real loss, d_prediction, d_target;
+};
+
+// Unlike fmax, this keeps NaN.
+template <typename Real>
+__device__ Real at_least(Real value, Real floor) {
+  return value < floor ? floor : value;
+}
+
+template <PointwiseKind kKind, typename Real>
+__device__ __forceinline__ Point<Real> evaluate(Real p, Real t, Real beta, Real inverse_beta) {
+  const Real d = p - t;
+  if constexpr (kKind == PointwiseKind::kSquared) {
+    return {d * d, 2 * d, -2 * d};
+  } else if constexpr (kKind == PointwiseKind::kSmoothL1) {
+    const bool inner = fabs(d) < beta;
+    const Real slope = inner ? d * inverse_beta : d > 0 ? 1 : d < 0 ? -1 : d;
+    return {inner ? d * slope / 2 : fabs(d) - beta / 2, slope, -slope};
+  } else if constexpr (kKind == PointwiseKind::kProbability) {
+    constexpr Real kFloor = 1e-7;
+    const Real yes = at_least(p, kFloor), no = at_least(1 - p, kFloor);
+    // For a small p, 1 - p is rounded; this adds back what was lost.
+    const Real log_yes = log(yes),
+               log_no = log(no) + (fabs(p) < Real{0.5} ? ((1 - no) - p) * fast_reciprocal(no) : 0);
+    return {-t * log_yes - (1 - t) * log_no,
+            (1 - t) * fast_reciprocal(no) - t * fast_reciprocal(yes), log_no - log_yes};
+  } else {
+    const Real small = fast_exp(-fabs(p)), tail = log1p_unit(small);
+    const Real likely = fast_reciprocal(1 + small), unlikely = small * likely;
+    // What the target leaves to the side that the logit speaks against.
+    const Real against = p > 0 ? 1 - t : t, slope = fma(against, likely, (against - 1) * unlikely);
+    const bool left_out = against == 0 && isinf(p);
+    return {left_out ? 0 : fma(against, fabs(p), tail), p > 0 ? slope : -slope, left_out ? 0 : -p};
+  }
+}
+
+// A block takes one tile of one group. With `summed`, `loss` has a value for each block.
+template <typename F, PointwiseKind kKind>
+__global__ void __launch_bounds__(kMaxThreads)
+    pointwise_kernel(const __grid_constant__ Pointwise problem, TeamShape shape, uint32_t tiles,
+                     typename F::Real beta, typename F::Real inverse_beta) {
+  using Real = typename F::Real;
+  constexpr int kChunks = std::min(kElements / F::kChunk, 4);
+  using Run = ChunkRun<F, kChunks>;
+  const uint32_t group = problem.groups == 1 ? 0 : blockIdx.x / tiles,
+                 tile = blockIdx.x - group * tiles;
+  const int64_t start = group * problem.count, span = blockDim.x * Run::kCount;
+  const uint32_t phase = static_cast<uint32_t>(start) % F::kChunk;
+  const int64_t left = phase + problem.count - tile * span;
+  const Run run =
+      Run::at(start - phase + tile * span, threadIdx.x * F::kChunk, blockDim.x * F::kChunk,
+              tile == 0 ? phase : 0, max(min(left, span), int64_t{0}));
+
+  Bits prediction_bits[kChunks], target_bits[kChunks], d_loss_bits[kChunks] = {};
+  run.load_bits(problem.predictions, prediction_bits);
+  run.load_bits(problem.targets, target_bits);
+  if (problem.d_loss && !problem.summed) run.load_bits(problem.d_loss, d_loss_bits);
+  const Real factor = problem.d_loss && problem.summed ? problem.d_loss.as<Real>()[group] : 0;
+  Real p[Run::kCount], t[Run::kCount], loss[Run::kCount];
+  unpack<F>(problem.predictions, prediction_bits, p);
+  unpack<F>(problem.targets, target_bits, t);
+#pragma unroll
+  for (int i = 0; i < Run::kCount; ++i) {
+    const Point<Real> point = evaluate<kKind>(p[i], t[i], beta, inverse_beta);
+    loss[i] = point.loss;
+    p[i] = point.d_prediction;
+    t[i] = point.d_target;
+  }
+
+  const auto store_gradient = [&](Array to, typename Run::Values& slopes) {
+    if (!to) return;
+    Real d_loss[Run::kCount];
+    if (!problem.summed) unpack<F>(problem.d_loss, d_loss_bits, d_loss);
+#pragma unroll
+    for (int i = 0; i < Run::kCount; ++i) slopes[i] *= problem.summed ? factor : d_loss[i];
+    run.store(to, slopes);
+  };
+  store_gradient(problem.d_predictions, p);
+  store_gradient(problem.d_targets, t);
+  if (!problem.loss) return;
+  if (!problem.summed) return run.store(problem.loss, loss);
+
+  if (run.mask != Run::kWhole) run.fill_outside(loss, 0);
+  const Real own = fold<Sum, Run::kCount>([&](int i) { return loss[i]; });
+  const Real total = Team<Real, false>(shape, 0).template reduce<Sum>(own);
+  if (threadIdx.x == 0) problem.loss.as<Real>()[blockIdx.x] = total;
+}
+
+// A block adds one group's partial sums.
+template <typename Real>
+__global__ void __launch_bounds__(1024)
+    sum_tiles_kernel(TeamShape shape, Array partials, int64_t tiles, Array totals) {
+  constexpr int kBatch = 16;
+  const Real* from = partials.as<Real>() + blockIdx.x * tiles;
+  Real own = 0;
+  for (int64_t first = threadIdx.x; first < tiles; first += kBatch * blockDim.x) {
+    own += fold<Sum, kBatch>(
+        [&](int i) { return first + i * blockDim.x < tiles ? from[first + i * blockDim.x] : 0; });
+  }
+  const Real total = Team<Real, false>(shape, 0).template reduce<Sum>(own);
+  if (threadIdx.x == 0) totals.as<Real>()[blockIdx.x] = total;
+}
+
+// One team that fills its block.
+TeamShape whole_block(int64_t threads, int most) {
+  return {static_cast<int>(std::min<int64_t>(round_up(threads, kWarp), most)), 1, 1, false};
+}
+
+template <typename F>
+void run(const Pointwise& problem, Array partials, cudaStream_t stream) {
+  using Real = typename F::Real;
+  constexpr int kPerThread = std::min(kElements, 4 * F::kChunk);
+  static_assert(kPerThread * kMaxThreads >= kMinPointwiseTile);
+  const TeamShape team = whole_block(pointwise_tiles(problem.count, kPerThread), kMaxThreads);
+  const int64_t tiles = pointwise_tiles(problem.count, team.threads * kPerThread);
+  const bool two_steps = problem.summed && problem.loss && tiles > 1;
+  Pointwise by_tile = problem;
+  if (two_steps) by_tile.loss = partials;
+
+  using enum PointwiseKind;
+  const auto kernel = problem.kind == kSquared       ? pointwise_kernel<F, kSquared>
+                      : problem.kind == kSmoothL1    ? pointwise_kernel<F, kSmoothL1>
+                      : problem.kind == kProbability ? pointwise_kernel<F, kProbability>
+                                                     : pointwise_kernel<F, kLogit>;
+  const Real beta = problem.beta;
+  launch(kernel, problem.groups * tiles, {team.threads}, stream, by_tile, team,
+         static_cast<uint32_t>(tiles), beta, std::min(1 / beta, -kLowest<Real>));
+  if (two_steps) {
+    const TeamShape adder = whole_block(ceil_div(tiles, 4), 1024);
+    launch(sum_tiles_kernel<Real>, problem.groups, {adder.threads}, stream, adder, partials, tiles,
+           problem.loss);
+  }
+}
+
+}  // namespace
+
+void pointwise_loss(const Pointwise& problem, Scratch scratch, cudaStream_t stream) {
+  const Array partials =
+      PointwiseScratch(scratch, problem, compute_dtype(problem.predictions.dtype)).partials;
+  const Array per_element = problem.summed ? Array() : problem.loss ? problem.loss : problem.d_loss;
+  with_format({problem.predictions, problem.targets, per_element},
+              [&]<typename F>(F) { run<F>(problem, partials, stream); });
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,85 @@
+// The handlers of group norm, and of layer and RMS norm over a middle axis.
+#include "norms/tile_norm.h"
+
+#include "common/target.h"
+#include "norms/norm_call.h"
+
+namespace jax_norms {
+namespace {
+
+// Group norm takes [groups, samples, before, channels, after]. A norm over a middle axis takes
+// [groups, rows, width, inner].
+SetsShape sets_shape(const Dims& dims) {
+  const bool middle = dims.size() == 4;
+  return {dims.at(0), dims.at(1), dims.at(2), dims.at(3), middle ? 1 : dims.at(4), 1, middle};
+}
+
+// Reads the operands and options that both directions have.
+template <size_t kRank>
+struct Reader {
+  Reader(Call& call, TileNorm& norm) {
+    const Buffer x = call.operand("x");
+    const auto sizes = x.dims<kRank>();
+    dims.assign(sizes.begin(), sizes.end());
+    compute = compute_dtype(x.dtype());
+    SetsShape& shape = norm.shape = sets_shape(dims);
+    if (shape.parameters_on_before) {
+      norm.centered = call.option<bool>("centered");
+    } else {
+      shape.set_channels = call.option<int64_t>("set_channels");
+      require(shape.set_channels > 0 && shape.channels % shape.set_channels == 0,
+              "set_channels must divide the channels");
+      require(call.option<double>("scale_offset") == 0, "scale_offset must be 0");
+    }
+    reducible(shape.set_size());
+    statistics = {shape.groups, shape.samples, shape.channels};
+    parameters = {shape.groups, shape.parameters_on_before ? shape.before : shape.channels};
+    norm.x = x.computed_in(dims, compute);
+    norm.affine = take_affine(call, shape.groups, parameters[1], compute);
+  }
+
+  Dims dims, statistics, parameters;
+  DType compute;
+};
+
+template <size_t kRank>
+void forward(Call& call) {
+  TileNormForward norm = {};
+  const Reader<kRank> reader(call, norm);
+  norm.epsilon = take_epsilon(call);
+  norm.y = call.result("y").computed_in(reader.dims, reader.compute);
+  norm.statistics = take_statistics_results(call, reader.statistics, reader.compute);
+  const Scratch scratch = call.result("scratch").scratch();
+  call.finish();
+  tile_norm_forward(norm, scratch, call.stream);
+}
+
+template <size_t kRank>
+void backward(Call& call) {
+  TileNormBackward norm = {};
+  const Reader<kRank> reader(call, norm);
+  const Statistics saved =
+      take_statistics_operands(call, reader.statistics, reader.compute, norm.centered);
+  const int64_t channels = norm.shape.channels;
+  norm.given = {.rstd = {saved.rstd, channels},
+                .pivot = {saved.pivot, channels},
+                .offset = {saved.offset, channels}};
+  norm.d_y = call.operand("d_y").required().computed_in(reader.dims, reader.compute);
+  norm.d_x = call.result("d_x").computed_in(reader.dims, reader.compute);
+  norm.d_scale = call.result("d_scale").exactly(reader.parameters, reader.compute);
+  norm.d_bias = call.result("d_bias").exactly(reader.parameters, reader.compute);
+  const Scratch scratch = call.result("scratch").scratch();
+  call.finish();
+  tile_norm_backward(norm, scratch, call.stream);
+}
+
+constexpr ScratchSizer kForwardSize = size_scratch<TileNormForwardScratch, sets_shape>;
+constexpr ScratchSizer kBackwardSize = size_scratch<TileNormBackwardScratch, sets_shape>;
+
+const Register<forward<4>> kColumnForward("jax_norms_column_norm_forward_v1", kForwardSize);
+const Register<backward<4>> kColumnBackward("jax_norms_column_norm_backward_v1", kBackwardSize);
+const Register<forward<5>> kGroupForward("jax_norms_group_norm_forward_v1", kForwardSize);
+const Register<backward<5>> kGroupBackward("jax_norms_group_norm_backward_v1", kBackwardSize);
+
+}  // namespace
+}  // namespace jax_norms

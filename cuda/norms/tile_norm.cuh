@@ -1,0 +1,150 @@
+// What the forward and backward kernels of tile_norm.h share.
+#pragma once
+
+#include "common/tiling.cuh"
+#include "norms/activation.cuh"
+#include "norms/tile_norm.h"
+
+namespace jax_norms {
+
+enum class Layout { kChannelsFirst, kChannelsLast, kParametersOnBefore };
+
+// What a launch does. A tile that is kept on the chip is measured and used in one.
+struct Phases {
+  bool measures, applies;
+};
+
+// The block's table. The last three are sums, which other blocks of the cluster read.
+enum Field : int { kScale, kBias, kRstd, kPivot, kOffset, kSlope, kIntercept, kOwn0, kOwn1, kOwn2 };
+static_assert(kOwn2 + 1 == kTableFields);
+
+// The variant of a kernel that suits some arrays.
+template <typename AnyFormat, bool kIsAligned, Layout kAnyLayout>
+struct TileVariant {
+  using F = AnyFormat;
+  using Real = typename F::Real;
+  using Block = Tile<F, kIsAligned, kAnyLayout != Layout::kChannelsFirst>;
+  static constexpr bool kAligned = kIsAligned;
+  static constexpr bool kOnBefore = kAnyLayout == Layout::kParametersOnBefore;
+
+  static TileNeeds needs(const char* name, int arrays) {
+    return {name, F::kChunk, kAligned, arrays, kOnBefore};
+  }
+};
+
+template <typename Function>
+void with_variant(SetsShape shape, std::initializer_list<Array> arrays, Function function) {
+  const auto with_layout = [&]<typename F, bool kAligned>(F, std::bool_constant<kAligned>) {
+    if (shape.parameters_on_before)
+      return function(TileVariant<F, kAligned, Layout::kParametersOnBefore>());
+    if (shape.after == 1) return function(TileVariant<F, kAligned, Layout::kChannelsLast>());
+    function(TileVariant<F, kAligned, Layout::kChannelsFirst>());
+  };
+  using Mixed = Format<DType::kFloat32, true>;
+  const int64_t last = shape.after == 1 ? shape.channels : shape.after;
+  with_format(arrays, [&]<typename F>(F format) {
+    if constexpr (std::is_same_v<typename F::Real, double>) {
+      with_layout(format, std::false_type());
+    } else if (last % F::kChunk == 0) {
+      with_layout(format, std::true_type());
+    } else if (last % Mixed::kChunk == 0) {
+      with_layout(Mixed(), std::true_type());
+    } else {
+      with_layout(Mixed(), std::false_type());
+    }
+  });
+}
+
+template <typename Real>
+__device__ __forceinline__ Real entry_or(Parameter parameter, int64_t vector, int64_t index,
+                                         Real absent) {
+  return parameter.values ? parameter.values.as<Real>()[vector * parameter.group_stride + index]
+                          : absent;
+}
+
+// The sample and the group that a block works on.
+struct TileOwner {
+  uint32_t sample, group;
+
+  __device__ TileOwner(const SetsShape& shape, uint32_t slab)
+      : sample(slab / static_cast<uint32_t>(shape.slabs_per_sample())),
+        group(sample / static_cast<uint32_t>(shape.samples)) {}
+};
+
+// Fills the table with the parameters and the given statistics of the tile's channels.
+template <typename V>
+__device__ __forceinline__ void load_table(const TileNorm& norm, const typename V::Block& tile,
+                                           TileOwner owner) {
+  using Real = typename V::Real;
+#pragma unroll 1
+  for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
+    const int64_t channel = tile.first_channel + c;
+    const auto given = [&](Parameter from, Real absent) {
+      return entry_or(from, owner.sample, channel, absent);
+    };
+    const Real scale =
+        V::kOnBefore ? 1 : entry_or<Real>(norm.affine.scale, owner.group, channel, 1);
+    const Real bias = V::kOnBefore ? 0 : entry_or<Real>(norm.affine.bias, owner.group, channel, 0);
+    const Real rstd = given(norm.given.rstd, 0), var = given(norm.given.var, 1);
+    const Real pivot = given(norm.given.pivot, 0), offset = given(norm.given.offset, 0);
+    tile.entry(kScale, c) = scale;
+    tile.entry(kBias, c) = bias;
+    tile.entry(kRstd, c) =
+        norm.given.rstd.values ? rstd : rsqrt(var + static_cast<Real>(norm.epsilon));
+    tile.entry(kPivot, c) = pivot;
+    tile.entry(kOffset, c) = offset;
+  }
+}
+
+// For a thread's channels, `(x - pivot) * gain + shift`: the activation's input, or the normalized
+// value if the parameters are on `before`.
+template <typename V>
+struct ChannelMap {
+  using Real = typename V::Real;
+  static constexpr int kOwn = V::Block::kOwn;
+  Real pivot[kOwn], gain[kOwn], shift[kOwn];
+
+  __device__ __forceinline__ explicit ChannelMap(const typename V::Block& tile) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      pivot[i] = tile.own_entry(kPivot, i);
+      gain[i] = tile.own_entry(kRstd, i) * tile.own_entry(kScale, i);
+      shift[i] = fma(-tile.own_entry(kOffset, i), gain[i], tile.own_entry(kBias, i));
+    }
+  }
+
+  __device__ Real distance(Real x, int i) const { return x - pivot[i % kOwn]; }
+  __device__ Real from_distance(Real distance, int i) const {
+    return fma(distance, gain[i % kOwn], shift[i % kOwn]);
+  }
+};
+
+// The parameters of the positions in one batch, if they are on `before`. Loading them together
+// costs one wait rather than one for each item.
+template <typename V>
+struct PositionParameters {
+  using Real = typename V::Real;
+  Real scale[kTileBatch], bias[kTileBatch];
+
+  __device__ __forceinline__ PositionParameters(const Affine& affine, const typename V::Block& tile,
+                                                TileOwner owner,
+                                                const typename V::Block::Batch& batch) {
+    if constexpr (V::kOnBefore) {
+      const Real scale_offset = affine.scale_offset;
+      int i = 0;
+      tile.for_each_item(batch, [&](const auto& item) {
+        const int64_t position = item.run.mask ? tile.position(item) : 0;
+        scale[i] = entry_or<Real>(affine.scale, owner.group, position, 1) + scale_offset;
+        bias[i++] = entry_or<Real>(affine.bias, owner.group, position, 0);
+      });
+    }
+  }
+};
+
+// The team that merges `parts` values for each of `sets` sets.
+inline TeamShape plan_set_merge(int64_t sets, int64_t parts) {
+  constexpr int kMaxThreads = 1024;
+  return shape_team(std::min<int64_t>(ceil_div(parts, 2), kMaxThreads), kMaxThreads, 1, sets);
+}
+
+}  // namespace jax_norms

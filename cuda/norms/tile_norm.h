@@ -1,0 +1,99 @@
+// Norms whose statistics belong to channels: group, instance and batch norm, and layer and RMS
+// norm over a middle axis.
+//
+// The data is [groups, samples, before, channels, after]. Each sample has statistics for every set
+// of `set_channels` neighbouring channels, over `before` and `after`, stored for each channel.
+// Batch norm has one sample. A norm over a middle axis has that axis as `before`, and all that
+// follows it as channels.
+#pragma once
+
+#include "common/scratch.h"
+#include "common/tiling.h"
+#include "norms/affine.h"
+
+namespace jax_norms {
+
+struct SetsShape {
+  int64_t groups, samples, before, channels, after;
+  int64_t set_channels = 1;
+  bool parameters_on_before = false;  // Rather than on the channels. `after` is then 1.
+
+  SlabsShape slabs() const {
+    if (after == 1) return {groups * samples, before, channels, true};
+    return {groups * samples * before, after, channels, false};
+  }
+  __host__ __device__ int64_t slabs_per_sample() const { return after == 1 ? 1 : before; }
+  __host__ __device__ int64_t set_size() const { return before * set_channels * after; }
+  int64_t statistics() const { return groups * samples * channels; }
+};
+
+// Statistics that a pass is given, with a vector for each sample. `var` stands in for `rstd`.
+struct GivenStatistics {
+  Parameter rstd, var, pivot, offset;
+};
+
+struct TileNorm {
+  SetsShape shape;
+  bool centered = true;
+  double epsilon;
+  Affine affine;
+  GivenStatistics given;
+  Array x;
+};
+
+struct TileNormForward : TileNorm {
+  Array y;
+  Statistics statistics;
+  Array var;
+};
+
+// d_x = rstd * scale * g + slope * normalized + intercept, where g is the cotangent of the
+// activation's input. The last two terms are what flows back through the statistics.
+struct TileNormBackward : TileNorm {
+  Parameter slope, intercept;
+  Array d_y, d_x;
+  Array d_scale, d_bias;
+};
+
+struct TileNormForwardScratch {
+  TileNormForwardScratch(Scratch& scratch, SetsShape shape, DType compute) {
+    const SlabsShape slabs = shape.slabs();
+    parts = scratch.take(slabs.slabs * max_summing_parts(slabs) * shape.channels * 4, compute);
+    for (Array* array : {&spare.rstd, &spare.pivot, &spare.offset}) {
+      *array = scratch.take(shape.statistics(), compute);
+    }
+  }
+
+  Array parts;       // The Moments of each block's part of each channel.
+  Statistics spare;  // For those that are not results.
+};
+
+struct TileNormBackwardScratch {
+  TileNormBackwardScratch(Scratch& scratch, SetsShape shape, DType compute) {
+    const SlabsShape slabs = shape.slabs();
+    const int64_t tiles = ceil_div(shape.channels, kMinLaneChannels);
+    for (int i = 0; i < 2; ++i) {
+      parts[i] = scratch.take(slabs.slabs * max_summing_parts(slabs) * shape.channels, compute);
+      sums[i] = scratch.take(shape.statistics(), compute);
+      terms[i] = scratch.take(shape.statistics(), compute);
+      by_tile[i] =
+          scratch.take(shape.parameters_on_before * slabs.slabs * tiles * shape.before, compute);
+    }
+  }
+
+  // Each pair is for g * normalized, then for g.
+  Array parts[2];    // Sums over each block's part of each channel.
+  Array sums[2];     // Sums over each sample.
+  Array terms[2];    // The slope and the intercept.
+  Array by_tile[2];  // Sums over each tile's channels, for parameters on `before`.
+};
+
+// Measures the statistics, and normalizes with them unless `y` is null.
+void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream);
+void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
+
+// The same with statistics, slope and intercept that are given, and one sample.
+void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream);
+void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
+
+}  // namespace jax_norms

@@ -1,0 +1,139 @@
+#include "sparsemax/sparsemax.h"
+
+#include "common/row_stream.cuh"
+
+namespace jax_norms {
+namespace {
+
+// y = max(x - peak - tau, 0), where tau makes the row sum to 1. No entry is more than 1 below the
+// peak, so tau starts at -1. Each step drops the entries at or below it and solves for those that
+// are left; when none drops, it is exact. The count only falls, so the loop ends.
+template <typename F>
+__global__ void __launch_bounds__(kMaxStreamBlock, F::kChunk == 2 ? 1 : 2)
+    sparsemax_forward_kernel(const __grid_constant__ Sparsemax problem,
+                             const __grid_constant__ Stream stream) {
+  using Real = typename F::Real;
+  constexpr int kCount = RowStreamer<F>::kCount;
+  const RowStreamer<F> row(stream);
+  const auto fetch = [&](const auto& batch) { row.fetch(batch, 0, problem.input); };
+  const auto for_each_batch = [&](auto visit) {
+    row.for_each_batch(fetch, [&](const auto& batch) {
+      Real x[kCount];
+      row.read(batch, 0, problem.input, -kInfinity<Real>, x);
+      visit(batch, x);
+    });
+  };
+  row.start(fetch);
+  Team<Real> team(stream.team, row.place.block);
+
+  // The thread's three largest values. Usually no more of its values matter, and then the steps
+  // need not look at the row again. NaN counts as +inf, which spoils the row just the same.
+  Real top[3] = {-kInfinity<Real>, -kInfinity<Real>, -kInfinity<Real>};
+  for_each_batch([&](const auto&, const auto& x) {
+#pragma unroll
+    for (Real value : x) {
+      value = fmin(value, kInfinity<Real>);
+      top[2] = fmax(top[2], fmin(top[1], value));
+      top[1] = fmax(top[1], fmin(top[0], value));
+      top[0] = fmax(top[0], value);
+    }
+  });
+  const Real highest = team.template reduce<Max>(top[0]);
+  const Real peak = highest == kInfinity<Real> ? kNaN<Real> : fmax(highest, kLowest<Real>);
+
+  Real tau = -1, count = kInfinity<Real>;
+  bool settled = false;
+  do {
+    Real sums[2] = {};
+    const auto include = [&](Real value) {
+      const Real z = value - peak;
+      if (z > tau) {
+        sums[0] += z;
+        sums[1] += 1;
+      }
+    };
+    if (top[2] - peak > tau) {
+      row.restart(fetch);
+      for_each_batch([&](const auto&, const auto& x) {
+#pragma unroll
+        for (Real value : x) include(value);
+      });
+    } else {
+      include(top[0]);
+      include(top[1]);
+    }
+    team.template reduce<Sum>(sums);
+    // Teams that share a warp go on together, so one that has settled must keep its answer.
+    settled = settled || !(sums[1] < count && sums[1] > 0);
+    if (!settled) {
+      count = sums[1];
+      tau = fmax(tau, divide(sums[0] - 1, count));
+    }
+  } while (__any_sync(~0u, !settled));
+
+  row.restart(fetch);
+  for_each_batch([&](const auto& batch, auto& x) {
+#pragma unroll
+    for (Real& value : x) {
+      value = (value - peak) - tau;
+      value = value <= 0 ? 0 : value;
+    }
+    batch.run.store(problem.output, x);
+  });
+}
+
+// On the support, d_x is d_y less its mean there. Elsewhere it is 0.
+template <typename F>
+__global__ void __launch_bounds__(kMaxStreamBlock)
+    sparsemax_backward_kernel(const __grid_constant__ Sparsemax problem,
+                              const __grid_constant__ Stream stream) {
+  using Real = typename F::Real;
+  constexpr int kCount = RowStreamer<F>::kCount;
+  const RowStreamer<F> row(stream);
+  const auto fetch = [&](const auto& batch) {
+    row.fetch(batch, 0, problem.input);
+    row.fetch(batch, 1, problem.d_y);
+  };
+  const auto for_each_batch = [&](auto visit) {
+    row.for_each_batch(fetch, [&](const auto& batch) {
+      Real y[kCount], g[kCount];
+      row.read(batch, 0, problem.input, 0, y);
+      row.read(batch, 1, problem.d_y, 0, g);
+      visit(batch, y, g);
+    });
+  };
+  row.start(fetch);
+  Team<Real> team(stream.team, row.place.block);
+
+  Real sums[2] = {};
+  for_each_batch([&](const auto&, const auto& y, const auto& g) {
+    sums[0] += fold<Sum, kCount>([&](int i) { return y[i] > 0 ? g[i] : 0; });
+    sums[1] += fold<Sum, kCount>([&](int i) { return y[i] > 0 ? Real{1} : 0; });
+  });
+  team.template reduce<Sum>(sums);
+  const Real mean = divide(sums[0], sums[1]);
+
+  row.restart(fetch);
+  for_each_batch([&](const auto& batch, const auto& y, auto& g) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) g[i] = y[i] > 0 ? g[i] - mean : y[i];  // 0, or NaN.
+    batch.run.store(problem.output, g);
+  });
+}
+
+}  // namespace
+
+void sparsemax(const Sparsemax& problem, cudaStream_t stream) {
+  with_format(problem.input.dtype, [&]<typename F>(F) {
+    const bool backward = static_cast<bool>(problem.d_y);
+    const StreamChoices choices = tuned(backward ? "sparsemax_backward" : "sparsemax_forward",
+                                        {.batches = 2, .max_block = 256, .stages = 2});
+    const Stream plan = plan_stream(
+        problem.rows, problem.width, choices,
+        {.chunk = F::kChunk, .arrays = backward ? 2 : 1, .reduces_rows = true, .revisits = true});
+    launch(backward ? sparsemax_backward_kernel<F> : sparsemax_forward_kernel<F>, plan.blocks(),
+           plan.block(), stream, problem, plan);
+  });
+}
+
+}  // namespace jax_norms

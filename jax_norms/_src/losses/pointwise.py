@@ -1,0 +1,142 @@
+"""Losses that compare each prediction with its own target."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.frame import ROWS, Frame
+from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.losses.pointwise_kernels import EACH, SUMMED, Kind, PointwiseOptions
+from jax_norms._src.losses.targets import REDUCTIONS, Reduction, reciprocal_count
+
+
+def mse_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "mean",
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The squared error, `(predictions - targets)**2`.
+
+    Args:
+      predictions: A float32, bfloat16, float16 or float64 array.
+      targets: A floating array of the same shape.
+      reduction: `"mean"`, `"sum"` or `"none"`. The mean of nothing is 0.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      A scalar, or with `"none"` each element's loss, in float32 (float64 if an argument is).
+    """
+    check = Arguments("mse_loss")
+    return _loss(check, Kind.SQUARED, predictions, targets, reduction, implementation)
+
+
+def l1_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "mean",
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The absolute error, whose gradient at 0 is 0. The arguments are those of `mse_loss`."""
+    check = Arguments("l1_loss")
+    return _loss(check, Kind.SMOOTH_L1, predictions, targets, reduction, implementation)
+
+
+def smooth_l1_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    beta: float = 1.0,
+    reduction: Reduction = "mean",
+    implementation: Implementation = None,
+) -> jax.Array:
+    """With `d` the error, `d**2 / (2 * beta)` if `|d| < beta`, else `|d| - beta / 2`.
+
+    At `beta=0` it is `l1_loss`. The other arguments are those of `mse_loss`.
+    """
+    check = Arguments("smooth_l1_loss")
+    beta = check.number("beta", beta, 0)
+    return _loss(check, Kind.SMOOTH_L1, predictions, targets, reduction, implementation, beta)
+
+
+def binary_cross_entropy(
+    probabilities: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "mean",
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`-t * log(p) - (1 - t) * log(1 - p)`, with `p` and `1 - p` each floored at 1e-7.
+
+    The gradient is `(1 - t) / (1 - p) - t / p` with the same floors, so a saturated wrong
+    prediction still learns. In float16 that can overflow: prefer logits. Targets may also be
+    bool or integer. The other arguments are those of `mse_loss`.
+    """
+    check = Arguments("binary_cross_entropy")
+    return _loss(check, Kind.PROBABILITY, probabilities, targets, reduction, implementation)
+
+
+def binary_cross_entropy_with_logits(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "mean",
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`t * softplus(-x) + (1 - t) * softplus(x)`, without any term whose coefficient is 0.
+
+    Targets may also be bool or integer. The other arguments are those of `mse_loss`.
+    """
+    check = Arguments("binary_cross_entropy_with_logits")
+    return _loss(check, Kind.LOGIT, logits, targets, reduction, implementation)
+
+
+_BINARY_INPUTS = {Kind.PROBABILITY: "probabilities", Kind.LOGIT: "logits"}
+
+
+def _loss(
+    check: Arguments,
+    kind: Kind,
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    reduction: Reduction,
+    implementation: Implementation,
+    beta: float = 0.0,
+) -> jax.Array:
+    name = _BINARY_INPUTS.get(kind, "predictions")
+    predictions, targets = check.floating(name, predictions), check.real("targets", targets)
+    if kind not in _BINARY_INPUTS or jnp.issubdtype(targets.dtype, jnp.floating):
+        check.floating("targets", targets)
+    check.shaped("targets", targets, predictions.shape, f"that of {name}")
+    reduction = check.choice("reduction", reduction, REDUCTIONS)
+    options = PointwiseOptions(kind, beta, summed=reduction != "none")
+    return _apply(predictions, targets, options, reduction, check.implementation(implementation))
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 5))
+def _apply(
+    predictions: jax.Array,
+    targets: jax.Array,
+    options: PointwiseOptions,
+    reduction: Reduction,
+    implementation: Implementation,
+) -> jax.Array:
+    compute = compute_dtype(predictions.dtype, targets.dtype)
+    if compute == jnp.float64:  # Its kernels take no other dtype.
+        predictions, targets = predictions.astype(compute), targets.astype(compute)
+    elif not jnp.issubdtype(targets.dtype, jnp.floating):
+        targets = targets.astype(predictions.dtype if targets.dtype == bool else compute)
+    frame, operands = (
+        Frame((ROWS,) * predictions.ndim),
+        {"predictions": predictions, "targets": targets},
+    )
+    if reduction == "none":
+        return EACH(frame, options, implementation, **operands)["loss"]
+    count = predictions.size if reduction == "mean" else 1
+    return SUMMED.total(
+        frame, options, implementation, reciprocal_count(count, compute), **operands
+    )

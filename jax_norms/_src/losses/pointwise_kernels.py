@@ -1,0 +1,112 @@
+"""The kernel behind the pointwise losses."""
+
+import dataclasses
+import enum
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Kernel, Types
+from jax_norms._src.core.op import Op, pull_back
+
+_FLOOR = 1e-7
+
+
+class Kind(enum.IntEnum):
+    """As PointwiseKind in pointwise.h."""
+
+    SQUARED = 0
+    SMOOTH_L1 = 1
+    PROBABILITY = 2
+    LOGIT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class PointwiseOptions:
+    kind: Kind
+    beta: float
+    summed: bool
+
+
+def _smooth_l1(d: jax.Array, beta: float) -> jax.Array:
+    outer = d * jnp.sign(d) - beta / 2  # Unlike abs, this has no gradient at 0.
+    if beta < jnp.finfo(d.dtype).tiny:
+        return outer
+    is_inner = jnp.abs(d) < beta
+    inner = jnp.where(is_inner, d, 0)
+    return jnp.where(is_inner, inner * (inner / beta) / 2, outer)
+
+
+def _from_probability(p: jax.Array, t: jax.Array) -> jax.Array:
+    def floored_log(value: jax.Array) -> jax.Array:
+        # The derivative goes through the floor, so that a saturated prediction still learns.
+        return jnp.log(
+            jnp.where(value < _FLOOR, _FLOOR + (value - jax.lax.stop_gradient(value)), value)
+        )
+
+    small = jnp.abs(p) < 0.5
+    log_no = jnp.where(small, jnp.log1p(-jnp.where(small, p, 0)), floored_log(1 - p))
+    return -t * floored_log(p) - (1 - t) * log_no
+
+
+def _from_logit(x: jax.Array, t: jax.Array) -> jax.Array:
+    size, against = jnp.where(x > 0, x, -x), jnp.where(x > 0, 1 - t, t)
+    left_out = (against == 0) & jnp.isinf(x)
+    return jnp.log1p(jnp.exp(-size)) + against * jnp.where(left_out, 0, size)
+
+
+def _loss(
+    frame: Frame, options: PointwiseOptions, predictions: jax.Array, targets: jax.Array
+) -> jax.Array:
+    p, t = (x.astype(compute_dtype(predictions.dtype)) for x in (predictions, targets))
+    match options.kind:
+        case Kind.SQUARED:
+            loss = jnp.square(p - t)
+        case Kind.SMOOTH_L1:
+            loss = _smooth_l1(p - t, options.beta)
+        case Kind.PROBABILITY:
+            loss = _from_probability(p, t)
+        case Kind.LOGIT:
+            loss = _from_logit(p, t)
+    return jnp.sum(loss, frame.axes(ROWS), keepdims=True) if options.summed else loss
+
+
+def _reference(
+    frame: Frame, options: PointwiseOptions, d_loss: jax.Array | None = None, **inputs: jax.Array
+) -> Arrays:
+    results = {"loss": _loss(frame, options, **inputs)}
+    if d_loss is not None:
+        results |= pull_back(lambda **given: _loss(frame, options, **given), d_loss, **inputs)
+    return results
+
+
+def _launch(options: PointwiseOptions, operands: Arrays, types: Types) -> Arrays:
+    predictions, d_loss = operands["predictions"], operands.get("d_loss")
+    if options.summed and d_loss is not None:
+        d_loss = jnp.broadcast_to(d_loss, predictions.shape[:1])
+    return call_target(
+        "jax_norms_pointwise_loss_v1",
+        [predictions, operands["targets"], d_loss],
+        {name: types.get(name) for name in ("loss", "d_predictions", "d_targets")},
+        kind=int(options.kind),
+        beta=options.beta,
+        summed=options.summed,
+    )
+
+
+def _op(name: str, loss: tuple[str, ...]) -> Op:
+    data = (GROUPS, ROWS)
+    operands = {"predictions": data, "targets": data, "d_loss": loss}
+    gradients = {"d_predictions": data, "d_targets": data}
+    return Op(
+        Kernel(f"{name}_forward", operands, {"loss": loss, **gradients}, (), _reference, _launch),
+        Kernel(f"{name}_backward", operands, gradients, (), _reference, _launch),
+        outputs=("loss",),
+    )
+
+
+EACH = _op("pointwise_loss", (GROUPS, ROWS))
+SUMMED = _op("summed_pointwise_loss", (GROUPS,))

@@ -1,0 +1,209 @@
+"""Batch norm."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jax_norms._src.core import sharding
+from jax_norms._src.core.arguments import Arguments, ArrayLike
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays, Implementation, Kernel
+from jax_norms._src.core.primitive import bind
+from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
+from jax_norms._src.norms.batch_norm_kernels import (
+    APPLY,
+    MOMENTS,
+    ApplyOptions,
+    batch_count,
+    merge_moments,
+)
+from jax_norms._src.norms.channels import CHANNELS, channel_operands, checked_vectors
+
+Trained = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def batch_norm_inference(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    mean: ArrayLike | None,
+    var: ArrayLike | None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalizes each channel with given statistics.
+
+    Args:
+      x: A floating array.
+      scale: Of shape `[C]`.
+      bias: Of shape `[C]`.
+      mean: Of shape `[C]`. None means 0.
+      var: Of shape `[C]`. None means 1.
+      channel_axis: The axis of the channels.
+      epsilon: Finite and positive.
+      activation: `"relu"` or `"silu"`, applied last.
+      dtype: The dtype of the result, by default that of `x`.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`.
+    """
+    check = Arguments("batch_norm_inference")
+    x, axis, options = _checked(check, x, channel_axis, epsilon, activation, dtype)
+    vectors = checked_vectors(check, x.shape[axis], scale=scale, bias=bias, mean=mean, var=var)
+    return _infer(x, vectors, axis, options, check.implementation(implementation))
+
+
+def batch_norm_training(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    axis_name: Hashable | None = None,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Trained:
+    """Normalizes each channel with its statistics over all other axes.
+
+    Args:
+      axis_name: An axis of `vmap` or `shard_map`, or a tuple of them, that the statistics span too.
+
+    The other arguments are those of `batch_norm_inference`.
+
+    Returns:
+      The result, the batch's mean and its biased variance, all differentiable. The statistics
+      have shape `[C]` and are at least float32. Those of an empty batch are 0.
+    """
+    check = Arguments("batch_norm_training")
+    x, axis, options = _checked(check, x, channel_axis, epsilon, activation, dtype)
+    vectors = checked_vectors(check, x.shape[axis], scale=scale, bias=bias)
+    check.static("axis_name", axis_name)
+    if axis_name is not None:
+        axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        try:
+            jax.lax.axis_size(axis_name)
+        except (NameError, TypeError):
+            need = "name an axis of an enclosing vmap or shard_map"
+            raise check.wrong_value("axis_name", need, repr(axis_name)) from None
+    return _train(x, vectors, axis, options, axis_name, check.implementation(implementation))
+
+
+def _checked(
+    check: Arguments,
+    x: ArrayLike,
+    channel_axis: int,
+    epsilon: float,
+    activation: Activation,
+    dtype: Any,
+) -> tuple[jax.Array, int, ApplyOptions]:
+    x = check.floating("x", x)
+    options = ApplyOptions(
+        checked_epsilon(check, epsilon, x), Affine.checked(check, x, activation, dtype)
+    )
+    return x, check.axis("channel_axis", channel_axis, x.shape), options
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 5))
+def _infer(
+    x: jax.Array, vectors: Arrays, axis: int, options: ApplyOptions, implementation: Implementation
+) -> jax.Array:
+    operands, affine = channel_operands(x, vectors, axis, options.affine)
+    frame = Frame.around(x.ndim, [axis], CHANNELS)
+    y = APPLY(frame, ApplyOptions(options.epsilon, affine), implementation, **operands)["y"]
+    return y.astype(options.affine.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 6))
+def _train(
+    x: jax.Array,
+    vectors: Arrays,
+    axis: int,
+    options: ApplyOptions,
+    axis_name: Hashable | None,
+    implementation: Implementation,
+) -> Trained:
+    dtype = options.affine.dtype
+    operands, affine = channel_operands(x, vectors, axis, options.affine)
+    frame, options = Frame.around(x.ndim, [axis], CHANNELS), ApplyOptions(options.epsilon, affine)
+    if axis_name is None and implementation != "xla":
+        y, mean, var = _fused_training(frame, options, implementation, operands)
+    else:
+        # A collective must stay outside any custom_vjp: vmap's name is unbound in a backward rule.
+        moments = _moments(frame, implementation, operands["x"])
+        if axis_name is not None:
+            moments = merge_moments(moments, axis_name)
+        y = APPLY(frame, options, implementation, **operands, **_as_operands(moments))["y"]
+        mean, var = moments["pivot"] + moments["offset"], moments["var"]
+    others = tuple(a for a in range(x.ndim) if a != axis)
+    return y.astype(dtype), mean.squeeze(others), var.squeeze(others)
+
+
+def _as_operands(moments: Arrays) -> Arrays:
+    return {"mean": moments["pivot"], "offset": moments["offset"], "var": moments["var"]}
+
+
+def _moments(frame: Frame, implementation: Implementation, x: jax.Array) -> Arrays:
+    if implementation == "xla":
+        return MOMENTS.reference(frame, None, x)
+
+    def measure(x: jax.Array) -> Arrays:
+        return bind(MOMENTS, frame, None, implementation, {"x": x}, MOMENTS.results)
+
+    def forward(x: jax.Array) -> tuple[Arrays, Any]:
+        moments = measure(x)
+        return moments, (x, moments)
+
+    def backward(saved: Any, cotangents: Arrays) -> tuple[jax.Array]:
+        # Left to XLA, which fuses it with the sum of the two gradients of x.
+        x, moments = saved
+        distance = (x.astype(moments["pivot"].dtype) - moments["pivot"]) - moments["offset"]
+        d_x = (cotangents["offset"] + 2 * cotangents["var"] * distance) / batch_count(frame, x)
+        return (d_x.astype(x.dtype),)
+
+    op = jax.custom_vjp(measure)
+    op.defvjp(forward, backward)
+    return op(x)
+
+
+def _fused_training(
+    frame: Frame, options: ApplyOptions, implementation: Implementation, operands: Arrays
+) -> Trained:
+    """One `custom_vjp` over both steps, so that the gradient of `x` is written only once."""
+    names = list(operands)
+
+    def run(kernel: Kernel, arrays: Arrays, *wanted: str) -> Arrays:
+        return bind(
+            kernel, frame, None if kernel is MOMENTS else options, implementation, arrays, wanted
+        )
+
+    def forward(arrays: Arrays) -> tuple[Trained, Arrays]:
+        moments = run(MOMENTS, arrays, *MOMENTS.results)
+        saved = arrays | _as_operands(moments)
+        y = run(APPLY.forward, saved, "y")["y"]
+        return (y, moments["pivot"] + moments["offset"], moments["var"]), saved
+
+    def backward(saved: Arrays, cotangents: Trained) -> tuple[Arrays]:
+        d_y, d_mean, d_var = cotangents
+        given, count = saved | {"d_y": d_y}, batch_count(frame, saved["x"])
+        gradients = run(APPLY.backward, given, "d_scale", "d_bias", "d_mean", "d_var")
+        deviation = jax.lax.sqrt(saved["var"] + options.epsilon)
+        terms = {
+            "slope": (gradients["d_var"] + d_var) * deviation * (2 / count),
+            "intercept": (gradients["d_mean"] + d_mean) / count,
+        }
+        gradients |= run(APPLY.backward, given | terms, "d_x")
+        return ({name: gradients[f"d_{name}"] for name in names},)
+
+    op = jax.custom_vjp(lambda arrays: forward(arrays)[0])
+    op.defvjp(forward, backward)
+    return op(sharding.align(frame, (), "x", operands))

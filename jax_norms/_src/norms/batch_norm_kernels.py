@@ -1,0 +1,168 @@
+"""The kernels behind batch norm: one measures the batch, and a pair applies given statistics."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import GROUPS, INNER, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
+from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.norms.affine import Affine
+from jax_norms._src.norms.channels import CHANNELS
+
+_DATA = (GROUPS, ROWS, CHANNELS, INNER)
+_VECTOR = (GROUPS, CHANNELS)
+_MOMENTS = ("pivot", "offset", "var")  # The mean is pivot + offset, as in statistics.py.
+_INPUTS = {"x": _DATA, **dict.fromkeys(("scale", "bias", "mean", "offset", "var"), _VECTOR)}
+_BACKWARD_INPUTS = {**_INPUTS, "d_y": _DATA, "slope": _VECTOR, "intercept": _VECTOR}
+
+
+@dataclasses.dataclass(frozen=True)
+class ApplyOptions:
+    epsilon: float
+    affine: Affine
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"epsilon": self.epsilon, **self.affine.attributes}
+
+
+def batch_count(frame: Frame, x: jax.Array) -> Any:
+    """What sums over the batch are divided by. An empty batch has statistics of 0."""
+    size = frame.size(x.shape, ROWS, INNER)
+    return (
+        float(max(size, 1))
+        if isinstance(size, int)
+        else jnp.maximum(size, 1).astype(compute_dtype(x.dtype))
+    )
+
+
+def merge_moments(moments: Arrays, axis_name: Hashable) -> Arrays:
+    """The moments of equal parts of a batch that lie along a named axis, as one."""
+    pivot = jax.lax.pmean(jax.lax.stop_gradient(moments["pivot"]), axis_name)
+    distance = (moments["pivot"] - pivot) + moments["offset"]
+    offset = jax.lax.pmean(distance, axis_name)
+    var = jax.lax.pmean(moments["var"] + jnp.square(distance - offset), axis_name)
+    return {"pivot": pivot, "offset": offset, "var": var}
+
+
+def _moments_reference(frame: Frame, _: None, x: jax.Array) -> Arrays:
+    def mean(values: jax.Array) -> jax.Array:
+        return jnp.sum(values, frame.axes(ROWS, INNER), keepdims=True) / batch_count(frame, x)
+
+    wide = x.astype(compute_dtype(x.dtype))
+    pivot = jax.lax.stop_gradient(mean(wide))
+    offset = mean(wide - pivot)
+    return {"pivot": pivot, "offset": offset, "var": mean(jnp.square((wide - pivot) - offset))}
+
+
+def _launch_moments(_: None, operands: Arrays, types: Types) -> Arrays:
+    results = {name: types.get(name) for name in _MOMENTS}
+    return call_target("jax_norms_batch_moments_v1", [operands["x"]], results)
+
+
+def _moments_of_shards(
+    call: Call, shards: Sequence[jax.Array], mesh_axes: Mapping[str, tuple[str, ...]]
+) -> Arrays:
+    moments = dataclasses.replace(call, wanted=_MOMENTS).launch_named(*shards)
+    across = mesh_axes.get(ROWS, ()) + mesh_axes.get(INNER, ())
+    return merge_moments(moments, across) if across else moments
+
+
+def _normalized(options: ApplyOptions, operands: Arrays) -> jax.Array:
+    x = operands["x"].astype(compute_dtype(operands["x"].dtype))
+    return ((x - operands.get("mean", 0)) - operands.get("offset", 0)) * _rstd(options, operands)
+
+
+def _rstd(options: ApplyOptions, operands: Arrays) -> jax.Array:
+    one = jnp.ones((), compute_dtype(operands["x"].dtype))
+    return jax.lax.rsqrt(operands.get("var", one) + options.epsilon)
+
+
+def _forward_reference(frame: Frame, options: ApplyOptions, **operands: jax.Array) -> Arrays:
+    y = options.affine(_normalized(options, operands), operands.get("scale"), operands.get("bias"))
+    return {"y": y.astype(options.affine.dtype)}
+
+
+def _backward_reference(
+    frame: Frame,
+    options: ApplyOptions,
+    d_y: jax.Array,
+    slope: jax.Array | None = None,
+    intercept: jax.Array | None = None,
+    **operands: jax.Array,
+) -> Arrays:
+    """Also adds `slope * normalized + intercept` to `d_x`: what flows through batch statistics."""
+    dtype = operands["x"].dtype
+    operands["x"] = operands["x"].astype(compute_dtype(dtype))
+    gradients = pull_back(
+        lambda **given: _forward_reference(frame, options, **given)["y"], d_y, **operands
+    )
+    if slope is not None and intercept is not None:
+        gradients["d_x"] += slope * _normalized(options, operands) + intercept
+    return gradients | {"d_x": gradients["d_x"].astype(dtype)}
+
+
+def _launch_forward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
+    arrays = [operands.get(name) for name in _INPUTS]
+    return call_target("jax_norms_batch_norm_forward_v1", arrays, types, **options.attributes)
+
+
+def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
+    def first_of(*names: str) -> jax.ShapeDtypeStruct | None:
+        return next((types[name] for name in names if name in types), None)
+
+    # The kernel's two sums give the gradients of the statistics too.
+    results = call_target(
+        "jax_norms_batch_norm_backward_v1",
+        [operands.get(name) for name in _BACKWARD_INPUTS],
+        {
+            "d_x": types.get("d_x"),
+            "d_scale": first_of("d_scale", "d_var"),
+            "d_bias": first_of("d_bias", "d_mean", "d_offset"),
+        },
+        **options.attributes,
+    )
+    rstd = _rstd(options, operands)
+    gain = rstd * operands.get("scale", 1)
+    if "d_bias" in results:
+        results["d_mean"] = results["d_offset"] = -gain * results["d_bias"]
+    if "d_scale" in results:
+        results["d_var"] = -0.5 * gain * rstd * results["d_scale"]
+    return results
+
+
+MOMENTS = Kernel(
+    "batch_moments",
+    operands={"x": _DATA},
+    results=dict.fromkeys(_MOMENTS, _VECTOR),
+    whole=(),
+    reference=_moments_reference,
+    launch=_launch_moments,
+    on_shards=_moments_of_shards,
+)
+
+APPLY = Op(
+    forward=Kernel(
+        "batch_norm_forward",
+        operands=_INPUTS,
+        results={"y": _DATA},
+        whole=(),
+        reference=_forward_reference,
+        launch=_launch_forward,
+    ),
+    backward=Kernel(
+        "batch_norm_backward",
+        operands=_BACKWARD_INPUTS,
+        results={f"d_{name}": dims for name, dims in _INPUTS.items()},
+        whole=(),
+        reference=_backward_reference,
+        launch=_launch_backward,
+    ),
+    outputs=("y",),
+)

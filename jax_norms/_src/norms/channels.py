@@ -1,0 +1,28 @@
+"""Arguments of the norms whose parameters have an entry for each channel."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike
+from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.norms.affine import Affine
+
+CHANNELS = "channels"
+
+
+def checked_vectors(check: Arguments, channels: int, **vectors: ArrayLike | None) -> Arrays:
+    """Those of `vectors` that are not None, each of shape `[channels]`."""
+    given = {name: check.real(name, v) for name, v in vectors.items() if v is not None}
+    for name, vector in given.items():
+        check.shaped(name, vector, (channels,), "one entry for each channel")
+    return given
+
+
+def channel_operands(
+    x: jax.Array, vectors: Arrays, axis: int, affine: Affine
+) -> tuple[Arrays, Affine]:
+    """`x` and the vectors in the dtypes and the rank that kernels take, and what those return."""
+    x, affine, compute = affine.for_kernel(x)
+    others = [a for a in range(x.ndim) if a != axis]
+    expanded = {name: jnp.expand_dims(v.astype(compute), others) for name, v in vectors.items()}
+    return {"x": x, **expanded}, affine

@@ -1,0 +1,201 @@
+"""Group and instance norm."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
+from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
+from jax_norms._src.norms.channels import CHANNELS, channel_operands, checked_vectors
+from jax_norms._src.norms.statistics import STATISTICS, normalize
+
+
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalizes each run of `C / num_groups` channels of each sample, over all other axes.
+
+    Args:
+      x: A floating array whose first axis is the batch.
+      scale: Of shape `[C]`.
+      bias: Of shape `[C]`.
+      num_groups: Divides the number of channels.
+      channel_axis: Any axis but the first.
+      epsilon: Finite and positive.
+      activation: `"relu"` or `"silu"`, applied last.
+      dtype: The dtype of the result, by default that of `x`.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      `activation(normalized * scale + bias)`, in the shape of `x`.
+    """
+    check = Arguments("group_norm")
+    x = check.floating("x", x)
+    affine = Affine.checked(check, x, activation, dtype)
+    num_groups = check.integer("num_groups", num_groups)
+    return _norm(check, x, scale, bias, num_groups, channel_axis, epsilon, affine, implementation)
+
+
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    activation: Activation = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalizes each channel of each sample: `group_norm` with a group for every channel."""
+    check = Arguments("instance_norm")
+    x = check.floating("x", x)
+    affine = Affine.checked(check, x, activation, dtype)
+    return _norm(check, x, scale, bias, None, channel_axis, epsilon, affine, implementation)
+
+
+def _norm(
+    check: Arguments,
+    x: jax.Array,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    num_groups: int | None,
+    channel_axis: int,
+    epsilon: float,
+    affine: Affine,
+    implementation: Implementation,
+) -> jax.Array:
+    if x.ndim < 2:
+        raise check.wrong_value("x", "have a batch axis and a channel axis", f"shape {x.shape}")
+    axis = check.axis("channel_axis", channel_axis, x.shape)
+    if axis == 0:
+        raise check.wrong_value("channel_axis", "not be the batch axis", channel_axis)
+    channels = x.shape[axis]
+    if num_groups is not None and (num_groups < 1 or channels % num_groups):
+        raise check.wrong_value("num_groups", f"divide the {channels} channels", num_groups)
+    set_channels = 1 if num_groups is None else channels // num_groups
+    group_shape = (*x.shape[1:axis], min(set_channels, channels), *x.shape[axis + 1 :])
+    check.reducible("each group of x", math.prod(group_shape), x.shape)
+
+    options = _Options(set_channels, checked_epsilon(check, epsilon, x), affine)
+    vectors = checked_vectors(check, channels, scale=scale, bias=bias)
+    return _apply(x, vectors, axis, options, check.implementation(implementation))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    set_channels: int  # Channels that share statistics. (In a frame, a group is something else.)
+    epsilon: float
+    affine: Affine
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"set_channels": self.set_channels, **self.affine.attributes}
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 5))
+def _apply(
+    x: jax.Array, vectors: Arrays, axis: int, options: _Options, implementation: Implementation
+) -> jax.Array:
+    frame = Frame((ROWS, *[_BEFORE] * (axis - 1), CHANNELS, *[_AFTER] * (x.ndim - axis - 1)))
+    operands, affine = channel_operands(x, vectors, axis, options.affine)
+    kernel_options = dataclasses.replace(options, affine=affine)
+    y = _GROUP_NORM(frame, kernel_options, implementation, **operands)["y"]
+    return y.astype(options.affine.dtype)
+
+
+def _forward_reference(
+    frame: Frame,
+    options: _Options,
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+) -> Arrays:
+    (axis,) = frame.axes(CHANNELS)
+    split = (x.shape[axis] // options.set_channels, options.set_channels)
+    sets = x.astype(compute_dtype(x.dtype)).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
+    axes = (*frame.axes(_BEFORE), *(a + 1 for a in frame.axes(CHANNELS, _AFTER)))
+    normalized, statistics = normalize(sets, axes, options.epsilon)
+
+    def by_channel(statistic: jax.Array) -> jax.Array:
+        spread = jnp.broadcast_to(
+            statistic, (*statistic.shape[:axis], *split, *statistic.shape[axis + 2 :])
+        )
+        return spread.reshape(frame.shape_of(_PER_SAMPLE, x.shape))
+
+    y = options.affine(normalized.reshape(x.shape), scale, bias).astype(options.affine.dtype)
+    return {"y": y, **jax.tree.map(by_channel, statistics)}
+
+
+def _backward_reference(
+    frame: Frame, options: _Options, d_y: jax.Array, **operands: jax.Array
+) -> Arrays:
+    # The statistics are computed again, so that higher derivatives see through them.
+    primals = {name: x for name, x in operands.items() if name not in STATISTICS}
+    return pull_back(
+        lambda **given: _forward_reference(frame, options, **given)["y"], d_y, **primals
+    )
+
+
+def _launch_forward(options: _Options, operands: Arrays, types: Types) -> Arrays:
+    return call_target(
+        "jax_norms_group_norm_forward_v1",
+        [operands.get(name) for name in _INPUTS],
+        {name: types.get(name) for name in ("y", *STATISTICS)},
+        epsilon=options.epsilon,
+        **options.attributes,
+    )
+
+
+def _launch_backward(options: _Options, operands: Arrays, types: Types) -> Arrays:
+    return call_target(
+        "jax_norms_group_norm_backward_v1",
+        [operands.get(name) for name in (*_INPUTS, *STATISTICS, "d_y")],
+        {f"d_{name}": types.get(f"d_{name}") for name in _INPUTS},
+        **options.attributes,
+    )
+
+
+_BEFORE, _AFTER = "before", "after"  # The positions on either side of the channels.
+_DATA = (GROUPS, ROWS, _BEFORE, CHANNELS, _AFTER)
+_PER_SAMPLE = (GROUPS, ROWS, CHANNELS)
+_INPUTS = {"x": _DATA, "scale": (GROUPS, CHANNELS), "bias": (GROUPS, CHANNELS)}
+_SAVED = dict.fromkeys(STATISTICS, _PER_SAMPLE)
+
+_GROUP_NORM = Op(
+    forward=Kernel(
+        "group_norm_forward",
+        operands=_INPUTS,
+        results={"y": _DATA, **_SAVED},
+        whole=(_BEFORE, CHANNELS, _AFTER),
+        reference=_forward_reference,
+        launch=_launch_forward,
+    ),
+    backward=Kernel(
+        "group_norm_backward",
+        operands={**_INPUTS, **_SAVED, "d_y": _DATA},
+        results={f"d_{name}": dims for name, dims in _INPUTS.items()},
+        whole=(_BEFORE, CHANNELS, _AFTER),
+        reference=_backward_reference,
+        launch=_launch_backward,
+    ),
+    outputs=("y",),
+)

@@ -1,0 +1,126 @@
+"""Sparsemax: the Euclidean projection onto the simplex."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
+from jax_norms._src.core.op import Op
+
+
+def sparsemax(
+    x: ArrayLike,
+    axis: int = -1,
+    where: ArrayLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The point of the probability simplex that is nearest to `x`: a softmax with exact zeros.
+
+    Args:
+      x: A float32, bfloat16, float16 or float64 array.
+      axis: The axis that sums to 1.
+      where: Broadcasts to `x`. Entries where it is false get 0, as do those that are `-inf`.
+      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+
+    Returns:
+      An array like `x`. A row with no entry left is 0, and one with NaN or `+inf` is NaN.
+    """
+    check = Arguments("sparsemax")
+    x = check.floating("x", x)
+    axes = check.reduced_axes(axis, x.shape)
+    if where is not None:
+        where = check.exact_array("where", where).astype(bool)
+        sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
+        if where.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+            raise check.wrong_value("where", f"broadcast to x's shape {x.shape}", where.shape)
+    return _apply(x, where, axes, check.implementation(implementation))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _apply(
+    x: jax.Array, where: jax.Array | None, axes: tuple[int, ...], implementation: Implementation
+) -> jax.Array:
+    if where is not None:
+        x = jnp.where(jax.lax.broadcast_to_rank(where, x.ndim), x, -jnp.inf)
+    frame = Frame(tuple(_WIDTH if axis in axes else ROWS for axis in range(x.ndim)))
+    return _SPARSEMAX(frame, None, implementation, x=x)["y"]
+
+
+def _sum_and_count(
+    values: jax.Array, support: jax.Array, axes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Over the support. The count is at least 1, so that it can be divided by."""
+    count = jnp.maximum(jnp.sum(support, axes, jnp.int32, keepdims=True), 1)
+    return jnp.sum(jnp.where(support, values, 0), axes, keepdims=True), count.astype(values.dtype)
+
+
+def _threshold(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Drops the entries at or below it and solves for the rest, until no row's count falls."""
+
+    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        tau, count, _ = state
+        total, new_count = _sum_and_count(z, z > tau, axes)
+        return jnp.maximum(tau, (total - 1) / new_count), new_count, count
+
+    start = jnp.zeros_like(jnp.max(z, axes, keepdims=True))
+    first = step((start - 1, start + jnp.inf, start))
+    return jax.lax.while_loop(lambda state: jnp.any(state[1] < state[2]), step, first)[0]
+
+
+def _forward_reference(frame: Frame, _: None, x: jax.Array) -> Arrays:
+    axes, wide = frame.axes(_WIDTH), x.astype(compute_dtype(x.dtype))
+    peak = jax.lax.stop_gradient(jnp.max(wide, axes, keepdims=True))
+    z = wide - jnp.where(jnp.isfinite(peak), peak, 0)
+    tau = _threshold(jax.lax.stop_gradient(z), axes)
+    support = z > tau
+    # This adds nothing to the threshold but its derivative.
+    total, count = _sum_and_count(z - jax.lax.stop_gradient(z), support, axes)
+    y = jnp.where(support, z - (tau + total / count), 0)
+    # Unlike a mask, these carry NaN into every entry of the row and of its gradient.
+    spoiled = ~(peak < jnp.inf)
+    y += jnp.where(spoiled, wide, 0) * jnp.where(spoiled, jnp.nan, jnp.zeros_like(peak))
+    return {"y": y.astype(x.dtype)}
+
+
+def _backward_reference(frame: Frame, _: None, y: jax.Array, d_y: jax.Array) -> Arrays:
+    g = d_y.astype(compute_dtype(y.dtype))
+    total, count = _sum_and_count(g, y > 0, frame.axes(_WIDTH))
+    # Off the support y is 0, or NaN in a spoiled row.
+    return {"d_x": jnp.where(y > 0, (g - total / count).astype(y.dtype), jax.lax.stop_gradient(y))}
+
+
+def _launch_forward(_: None, operands: Arrays, types: Types) -> Arrays:
+    return call_target("jax_norms_sparsemax_forward_v1", [operands["x"]], types)
+
+
+def _launch_backward(_: None, operands: Arrays, types: Types) -> Arrays:
+    return call_target("jax_norms_sparsemax_backward_v1", [operands["y"], operands["d_y"]], types)
+
+
+_WIDTH = "width"
+_DATA = (GROUPS, ROWS, _WIDTH)
+
+_SPARSEMAX = Op(
+    forward=Kernel(
+        "sparsemax_forward",
+        operands={"x": _DATA},
+        results={"y": _DATA},
+        whole=(_WIDTH,),
+        reference=_forward_reference,
+        launch=_launch_forward,
+    ),
+    backward=Kernel(
+        "sparsemax_backward",
+        operands={"y": _DATA, "d_y": _DATA},
+        results={"d_x": _DATA},
+        whole=(_WIDTH,),
+        reference=_backward_reference,
+        launch=_launch_backward,
+    ),
+    outputs=("y",),
+)

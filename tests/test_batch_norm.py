@@ -1,0 +1,125 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from checks import assert_close, assert_trees_close, normal, value_and_vjp, wide
+from norm_checks import check_batch_norm, norm_parameters
+
+import jax_norms
+
+both_layouts = pytest.mark.parametrize("channel_axis", [1, -1])
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("shape", "activation"), [((4, 24, 5, 16), "relu"), ((5, 7, 9), None)], ids=str
+)
+def test_training(shape, activation, channel_axis, dtype, implementation):
+    check_batch_norm(
+        normal(shape, dtype, mean=1), implementation, channel_axis, activation=activation
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "channel_axis"),
+    [((70000, 3), 1), ((9, 70000), 1), ((6, 50), 0), ((7000, 3, 2), 1)],
+    ids=str,
+)
+def test_training_on_extreme_shapes(shape, channel_axis, implementation):
+    check_batch_norm(normal(shape), implementation, channel_axis, activation="silu")
+
+
+@both_layouts
+def test_a_large_mean_costs_no_digits(channel_axis, implementation):
+    check_batch_norm(normal((300, 12, 40), mean=30000), implementation, channel_axis)
+
+
+@both_layouts
+def test_statistics_and_their_gradients(channel_axis, implementation):
+    x = normal((5, 8, 8), jnp.bfloat16, mean=2)
+    d_mean, d_var = normal((8,), seed=1), normal((8,), seed=2)
+    options = {"channel_axis": channel_axis, "implementation": implementation}
+    (mean, var), (d_x,) = value_and_vjp(
+        lambda x: jax_norms.batch_norm_training(x, **options)[1:], (x,), (d_mean, d_var)
+    )
+    last = np.moveaxis(wide(x), channel_axis, -1)
+    assert_close(mean, last.mean((0, 1)), np.float32)
+    assert_close(var, last.var((0, 1)), np.float32)
+    expected = (d_mean + 2 * d_var * (last - last.mean((0, 1)))) / 40
+    assert_close(d_x, np.moveaxis(expected, -1, channel_axis), x.dtype)
+
+
+def test_axis_name_spans_a_vmap(implementation):
+    x, parameters = normal((3, 5, 7, 8), mean=100), norm_parameters((8,), np.float32)
+    norm = functools.partial(jax_norms.batch_norm_training, activation="silu")
+
+    def mapped(x, *parameters):
+        part = functools.partial(norm, axis_name="batch", implementation=implementation)
+        return jax.vmap(part, (0, None, None), (0, None, None), axis_name="batch")(x, *parameters)
+
+    cotangents = normal(x.shape, seed=1), normal((8,), seed=3), normal((8,), seed=4)
+    expected = value_and_vjp(
+        functools.partial(norm, implementation="xla"), (x, *parameters), cotangents
+    )
+    assert_trees_close(value_and_vjp(mapped, (x, *parameters), cotangents), expected)
+
+
+def test_training_on_an_empty_batch(implementation):
+    x, zeros = np.zeros((0, 8), np.float32), np.zeros(8, np.float32)
+    norm = functools.partial(jax_norms.batch_norm_training, implementation=implementation)
+    results, gradients = value_and_vjp(norm, (x, zeros + 1, zeros), (x, zeros + 1, zeros + 1))
+    assert_trees_close((results, gradients), ((x, zeros, zeros),) * 2)
+
+
+def check_inference(x, given, channel_axis, implementation, activation=None):
+    """`given` names the vectors that are not None."""
+    channels, compute = x.shape[channel_axis], np.float64 if x.dtype == np.float64 else np.float32
+    vectors = {name: normal((channels,), compute, seed) for seed, name in enumerate(given)}
+    if "var" in vectors:
+        vectors["var"] = vectors["var"] ** 2 + 0.5
+    d_y = normal(x.shape, x.dtype, 9)
+    options = {
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "implementation": implementation,
+    }
+    y, (d_x, gradients) = value_and_vjp(
+        lambda x, vectors: jax_norms.batch_norm_inference(
+            x, **({"mean": None, "var": None} | vectors), **options
+        ),
+        (x, vectors),
+        d_y,
+    )
+
+    def as_rows(array):
+        return np.moveaxis(wide(array), channel_axis, -1).reshape(-1, channels)
+
+    defaults = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0}
+    scale, bias, mean, var = (
+        np.broadcast_to(wide(v), (1, channels)) for v in (defaults | vectors).values()
+    )
+    rstd = 1 / np.sqrt(var + 1e-5)
+    affine = reference.Affine((as_rows(x) - mean) * rstd, scale, bias, activation=activation)
+    g, d_scale, d_bias = affine.gradients(as_rows(d_y))
+    assert y.dtype == d_x.dtype == x.dtype
+    assert_close(as_rows(y).astype(x.dtype), affine.y)
+    assert_close(as_rows(d_x).astype(x.dtype), g * rstd)
+    d_var = -0.5 * (g * affine.normalized * rstd**2).sum(0)
+    expected = {"scale": d_scale[0], "bias": d_bias[0], "mean": -(g * rstd).sum(0), "var": d_var}
+    for name in given:
+        assert_close(gradients[name], expected[name], compute)
+
+
+@both_layouts
+@pytest.mark.parametrize("shape", [(4, 24, 5, 16), (5, 7, 9)], ids=str)
+def test_inference(shape, channel_axis, dtype, implementation):
+    given = ("scale", "bias", "mean", "var")
+    check_inference(normal(shape, dtype), given, channel_axis, implementation, "silu")
+
+
+@pytest.mark.parametrize("given", [(), ("scale",), ("bias",), ("mean",), ("var",)], ids=str)
+def test_inference_vectors_are_each_optional(given, implementation):
+    check_inference(normal((6, 10, 8)), given, 1, implementation, "relu")
