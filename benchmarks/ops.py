@@ -59,6 +59,16 @@ def _flax_norm(
     return apply
 
 
+def _residual_inputs(shape: Shape, dtype: str) -> Inputs:
+    return (normal(5, shape, dtype), *_norm_inputs(1)(shape, dtype)[0]), {}
+
+
+def _xla_add_rms_norm(
+    x: jax.Array, residual: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return _flax_norm(nn.RMSNorm)(x + residual, scale), x + residual
+
+
 def _xla_group_norm_nchw(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """Flax's layer takes only channels last."""
     groups = x.astype(jnp.float32).reshape(len(x), GROUPS, -1)
@@ -120,10 +130,16 @@ OPS = {
     "layer_norm": BenchmarkOp(
         _kernel(jax_norms.layer_norm), _flax_norm(nn.LayerNorm), _norm_inputs(2)
     ),
+    "add_rms_norm": BenchmarkOp(
+        _kernel(jax_norms.add_rms_norm), _xla_add_rms_norm, _residual_inputs, (4, 8)
+    ),
     "group_norm_silu_nhwc": BenchmarkOp(
         _kernel(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
         _flax_norm(nn.GroupNorm, jax.nn.silu, num_groups=GROUPS),
         _norm_inputs(2),
+    ),
+    "group_norm_nhwc": BenchmarkOp(
+        _kernel(jax_norms.group_norm, num_groups=GROUPS), _flax_norm(nn.GroupNorm, num_groups=GROUPS), _norm_inputs(2)
     ),
     "group_norm_nchw": BenchmarkOp(
         _kernel(jax_norms.group_norm, num_groups=GROUPS, channel_axis=1),

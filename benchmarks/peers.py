@@ -30,6 +30,7 @@ def _channels_last(function: Function) -> Function:
 _TORCH: dict[str, Function] = {
     "rms_norm": lambda x, scale: F.rms_norm(x, scale.shape, scale, EPSILON),
     "layer_norm": lambda x, scale, bias: F.layer_norm(x, scale.shape, scale, bias, EPSILON),
+    "add_rms_norm": lambda x, r, scale: (F.rms_norm(x + r, scale.shape, scale, EPSILON), x + r),
     "group_norm_silu_nhwc": _channels_last(
         lambda x, *p: F.silu(F.group_norm(x, GROUPS, *p, EPSILON))
     ),
@@ -60,6 +61,7 @@ def _liger() -> dict[str, Function]:
         "rms_norm": lambda x, scale: liger.liger_rms_norm(x, scale, EPSILON),
         "layer_norm": lambda x, scale, bias: liger.liger_layer_norm(x, scale, bias, EPSILON),
         "group_norm_nchw": lambda x, *p: liger.liger_group_norm(x, *p, x.shape[1], GROUPS, EPSILON),
+        "add_rms_norm": lambda *a: liger.liger_fused_add_rms_norm(*a, EPSILON),
         "sparsemax": liger.liger_sparsemax,
         "cross_entropy": cross_entropy,
         "masked_cross_entropy": cross_entropy,

@@ -55,6 +55,7 @@ _TARGETS = {
     "layer_norm:32768x4096:bfloat16": (1.05, 1.10),
     "layer_norm:32768x4099:bfloat16": (1.20, 1.35),
     "layer_norm:16384x4096:float32": (1.05, 1.10),
+    "add_rms_norm:32768x4096:bfloat16": (1.05, 1.05),
     "group_norm_silu_nhwc:64x64x64x320:bfloat16": (1.35, 1.50),
     "group_norm_silu_nhwc:4x512x512x128:bfloat16": (1.55, 1.70),
     "group_norm_nchw:64x320x64x64:bfloat16": (1.15, 1.25),

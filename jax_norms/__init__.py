@@ -10,12 +10,20 @@ from jax_norms._src.losses.pointwise import (
 )
 from jax_norms._src.norms.batch_norm import batch_norm_inference, batch_norm_training
 from jax_norms._src.norms.group_norm import group_norm, instance_norm
-from jax_norms._src.norms.layer_norm import channel_norm, layer_norm, rms_norm
+from jax_norms._src.norms.layer_norm import (
+    add_layer_norm,
+    add_rms_norm,
+    channel_norm,
+    layer_norm,
+    rms_norm,
+)
 from jax_norms._src.sparsemax import sparsemax
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_norm_inference",
     "batch_norm_training",
     "binary_cross_entropy",

@@ -49,6 +49,10 @@ def _norm_arguments(seed, rows, width):
     return normal((rows, 6, width), seed=seed), *(normal((width,), seed=seed + i) for i in (50, 99))
 
 
+def _residual_arguments(seed, rows, width):
+    return normal((rows, 6, width), seed=seed + 20), *_norm_arguments(seed, rows, width)
+
+
 def _adaptive_arguments(seed, rows, width):
     return normal((rows, 6, width), seed=seed), normal((rows, 1, width), seed=seed + 50)
 
@@ -92,6 +96,10 @@ CASES = {
     "layer_norm": Case(jax_norms.layer_norm, _norm_arguments, NORM_BATCHED),
     "rms_norm": Case(
         functools.partial(jax_norms.rms_norm, activation="silu"), _norm_arguments, NORM_BATCHED
+    ),
+    "add_layer_norm": Case(jax_norms.add_layer_norm, _residual_arguments, (True, *NORM_BATCHED)),
+    "add_rms_norm": Case(
+        jax_norms.add_rms_norm, lambda *a: _residual_arguments(*a)[:3], (True, True, False)
     ),
     "layer_norm-adaptive": Case(jax_norms.layer_norm, _adaptive_arguments, (True, True)),
     "cross_entropy": Case(

@@ -62,6 +62,10 @@ ERRORS = {
             ({"mask": None}, TypeError, "mask must be an array"),
         ],
     ),
+    "add_rms_norm": (
+        {"x": X, "residual": X},
+        [({"residual": X[0]}, ValueError, r"residual must have shape \(4, 6\)")],
+    ),
     "channel_norm": (
         {"x": X},
         [

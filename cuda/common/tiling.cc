@@ -66,7 +66,7 @@ BlockShape block_shape(const Tiling& tiling) {
 
 std::optional<Tiling> plan_kept_tiles(SlabsShape shape, TileNeeds needs, int64_t set_channels) {
   const Device device = current_device();
-  int threads = std::min(tuned(needs.name, "threads", 256), kMaxTileBlock);
+  int threads = std::min(tuned(needs.name, "threads", 256 / needs.arrays), kMaxTileBlock);
   int64_t channels;
   if (shape.channels_last) {
     // Tiles start on whole sectors, and are about a cache line wide.
@@ -98,11 +98,13 @@ std::optional<Tiling> plan_kept_tiles(SlabsShape shape, TileNeeds needs, int64_t
   return tiling;
 }
 
-Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, bool sums) {
+Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, Phases phases) {
+  const bool sums = phases.measures;
   const Device device = current_device();
   const char* name = sums ? "tile_sums" : "tile_apply";
   const int threads = std::min(tuned(name, "threads", 256), kMaxTileBlock);
-  const int items = tuned(name, "batches", sums ? 16 : 4) * kTileBatch;
+  // Short blocks keep reads and writes close together. A pass that only reads gains nothing by that.
+  const int items = tuned(name, "batches", phases.applies ? 2 : 8) * kTileBatch;
   int64_t most = rows_to_fill(shape, needs, threads, items);
   if (shape.channels_last) most = (needs.shuffles_lanes ? kWarp : 2 * kWarp) * needs.chunk;
   // Equal tiles, each a whole number of sectors.

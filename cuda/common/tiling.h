@@ -19,6 +19,11 @@ struct SlabsShape {
   bool channels_last;
 };
 
+// What a launch does. A tile that is kept on the chip is measured and used in one.
+struct Phases {
+  bool measures, applies;
+};
+
 struct TileNeeds {
   const char* name;  // For `tuned`.
   int chunk;
@@ -52,8 +57,8 @@ struct Tiling {
 // A tiling that keeps all positions of whole sets of channels on the chip, if they fit.
 std::optional<Tiling> plan_kept_tiles(SlabsShape shape, TileNeeds needs, int64_t set_channels);
 
-// A tiling for a single pass. One that sums has at most `max_summing_parts` parts.
-Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, bool sums);
+// A tiling for a single pass. One that measures has at most `max_summing_parts` parts.
+Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, Phases phases);
 
 // The same on any GPU, since it sizes scratch memory.
 int64_t max_summing_parts(SlabsShape shape);

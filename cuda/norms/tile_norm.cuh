@@ -9,11 +9,6 @@ namespace jax_norms {
 
 enum class Layout { kChannelsFirst, kChannelsLast, kParametersOnBefore };
 
-// What a launch does. A tile that is kept on the chip is measured and used in one.
-struct Phases {
-  bool measures, applies;
-};
-
 // The block's table. The last three are sums, which other blocks of the cluster read.
 enum Field : int { kScale, kBias, kRstd, kPivot, kOffset, kSlope, kIntercept, kOwn0, kOwn1, kOwn2 };
 static_assert(kOwn2 + 1 == kTableFields);

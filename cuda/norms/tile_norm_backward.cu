@@ -206,7 +206,7 @@ template <typename V>
 void measure(const TileNormBackward& norm, bool applies, const TileNormBackwardScratch& scratch,
              Array products, Array sums, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
-  const Tiling tiling = plan_streamed_tiles(shape.slabs(), V::needs("tile_backward", 2), true);
+  const Tiling tiling = plan_streamed_tiles(shape.slabs(), V::needs("tile_backward", 2), {true, applies});
   tiling.launch(tile_norm_backward_kernel<V>, stream, norm, Phases{true, applies},
                 SumBuffers{{scratch.parts[0], scratch.parts[1]}});
   sum_columns(
@@ -216,7 +216,7 @@ void measure(const TileNormBackward& norm, bool applies, const TileNormBackwardS
 
 template <typename V>
 Tiling apply(const TileNormBackward& norm, const SumBuffers& buffers, cudaStream_t stream) {
-  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_backward", 2), false);
+  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_backward", 2), {.applies = true});
   tiling.reversed = true;
   tiling.launch(tile_norm_backward_kernel<V>, stream, norm, Phases{.applies = true}, buffers);
   return tiling;

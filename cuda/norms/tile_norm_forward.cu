@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(1024)
 
 template <typename V>
 void apply(const TileNormForward& norm, bool after_measuring, cudaStream_t stream) {
-  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_forward", 1), false);
+  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_forward", 1), {.applies = true});
   tiling.reversed = after_measuring;
   tiling.launch(tile_norm_forward_kernel<V>, stream, norm, Phases{.applies = true}, Array());
 }
@@ -186,7 +186,7 @@ void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream
     }
   }
 
-  const Tiling tiling = plan_streamed_tiles(shape.slabs(), needs, true);
+  const Tiling tiling = plan_streamed_tiles(shape.slabs(), needs, {.measures = true});
   tiling.launch(kernel, stream, norm, Phases{.measures = true}, scratch.parts);
   const auto keep = [&](Array& result, Array spare) {
     if (!result) result = spare;

@@ -72,6 +72,8 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
     return {
         "layer_norm": ((x, scale, bias), {}),
         "rms_norm": ((x, scale), {}),
+        "add_layer_norm": ((x, targets, scale, bias), {}),
+        "add_rms_norm": ((x, targets, scale), {}),
         "cross_entropy": ((x,), {"labels": labels}),
         "masked_cross_entropy": ((x,), {"labels": labels, "mask": mask}),
         "channel_norm": ((x, normal(33), normal(33)), {"activation": "relu"}),

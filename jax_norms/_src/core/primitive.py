@@ -111,7 +111,12 @@ def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) 
             f"the computation is being lowered for {platforms}, not for an NVIDIA GPU. "
             "`python -m jax_norms` shows what this machine has",
         )
-    return mlir.lower_fun(call.reference)(ctx, *operands)
+    return mlir.lower_fun(_function_elsewhere(ctx, call))(ctx, *operands)
+
+
+def _function_elsewhere(ctx: mlir.LoweringRuleContext, call: Call) -> partitioning.Function:
+    """XLA partitions the reference itself. Tests replace this, to run our partitioning on CPUs."""
+    return call.reference
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_norms._src.core import sharding
-from jax_norms._src.core.arguments import Arguments, ArrayLike
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import GROUPS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
 from jax_norms._src.norms.channels import checked_vectors
-from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions
+from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions, rounded_sum
 
 
 def layer_norm(
@@ -73,6 +73,54 @@ def rms_norm(
     return _norm(check, False, x, None, scale, bias, axis, epsilon, affine, implementation)["y"]
 
 
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    scale_offset: float = 0.0,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Adds an update to the residual stream and normalizes the sum over its last axis, in one pass.
+
+    Args:
+      x: The update.
+      residual: The stream, of the same shape. It may be float32 under 16-bit updates.
+      dtype: The dtype of `y`, by default that of `x`.
+
+    The other arguments are those of `layer_norm`.
+
+    Returns:
+      `(y, total)`, where `total = x + residual` in their promoted dtype, and `y` is the norm of
+      that rounded total.
+    """
+    check = Arguments("add_layer_norm")
+    return _add_norm(
+        check, True, x, residual, scale, bias, epsilon, scale_offset, dtype, implementation
+    )
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    scale_offset: float = 0.0,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Like `add_layer_norm`, with `rms_norm`."""
+    check = Arguments("add_rms_norm")
+    return _add_norm(
+        check, False, x, residual, scale, bias, epsilon, scale_offset, dtype, implementation
+    )
+
+
 def channel_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -92,6 +140,25 @@ def channel_norm(
     scale, bias = vectors.get("scale"), vectors.get("bias")
     affine = Affine.checked(check, x, activation, dtype)
     return _norm(check, True, x, None, scale, bias, 1, epsilon, affine, implementation)["y"]
+
+
+def _add_norm(
+    check: Arguments,
+    centered: bool,
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    epsilon: float,
+    scale_offset: float,
+    dtype: DTypeLike | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, jax.Array]:
+    x, residual = check.floating("x", x), check.floating("residual", residual)
+    check.shaped("residual", residual, x.shape, "that of x")
+    affine = Affine.checked(check, x, None, dtype, scale_offset)
+    results = _norm(check, centered, x, residual, scale, bias, -1, epsilon, affine, implementation)
+    return results["y"], results["total"]
 
 
 def _norm(
@@ -151,7 +218,13 @@ def _apply(
     roles = Frame.around(x.ndim, axes, WIDTH).roles
     frame = Frame(tuple(GROUPS if axis in grouped else role for axis, role in enumerate(roles)))
 
-    dtype = affine.dtype
+    dtype, summed = affine.dtype, {}
+    if residual is not None and compute_dtype(x.dtype, residual.dtype) != compute_dtype(
+        x.dtype, residual.dtype, dtype
+    ):
+        # Only the result is float64, and its kernels cannot round the total to anything narrower.
+        x, residual = rounded_sum(x, residual), None
+        summed = {"total": x}
     x, affine, compute = affine.for_kernel(x, *([] if residual is None else [residual.dtype]))
     if residual is not None and compute == jnp.float64:
         residual = residual.astype(compute)
@@ -162,4 +235,4 @@ def _apply(
     residual_dtype = None if residual is None else residual.dtype
     options = NormOptions(centered, epsilon, affine, x.dtype, residual_dtype)
     results = NORM(frame, options, implementation, x=x, residual=residual, **parameters)
-    return results | {"y": results["y"].astype(dtype)}
+    return summed | results | {"y": results["y"].astype(dtype)}

@@ -41,6 +41,15 @@ class NormOptions:
         return {"centered": self.centered, **self.affine.attributes}
 
 
+def rounded_sum(x: jax.Array, residual: jax.Array) -> jax.Array:
+    compute = compute_dtype(x.dtype, residual.dtype)
+    total = x.astype(compute) + residual.astype(compute)
+    if x.dtype != residual.dtype or x.dtype == compute:
+        return total
+    # Without the barrier, XLA would skip the rounding where the total is widened again.
+    return jax.lax.optimization_barrier(total.astype(x.dtype))
+
+
 def _norm(
     frame: Frame,
     options: NormOptions,
@@ -59,14 +68,10 @@ def _forward_reference(
     residual: jax.Array | None = None,
     **parameters: jax.Array,
 ) -> Arrays:
-    compute, results = compute_dtype(x.dtype), {}
+    results = {}
     if residual is not None:
-        promoted = x.dtype if x.dtype == residual.dtype else compute
-        x = (x.astype(compute) + residual.astype(compute)).astype(promoted)
-        if promoted != compute:  # Or XLA would normalize the total without rounding it.
-            x = jax.lax.optimization_barrier(x)
-        results["total"] = x
-    y, statistics = _norm(frame, options, x.astype(compute), **parameters)
+        x = results["total"] = rounded_sum(x, residual)
+    y, statistics = _norm(frame, options, x.astype(compute_dtype(x.dtype)), **parameters)
     return {"y": y, **results, **statistics}
 
 
