@@ -139,7 +139,9 @@ OPS = {
         _norm_inputs(2),
     ),
     "group_norm_nhwc": BenchmarkOp(
-        _kernel(jax_norms.group_norm, num_groups=GROUPS), _flax_norm(nn.GroupNorm, num_groups=GROUPS), _norm_inputs(2)
+        _kernel(jax_norms.group_norm, num_groups=GROUPS),
+        _flax_norm(nn.GroupNorm, num_groups=GROUPS),
+        _norm_inputs(2),
     ),
     "group_norm_nchw": BenchmarkOp(
         _kernel(jax_norms.group_norm, num_groups=GROUPS, channel_axis=1),

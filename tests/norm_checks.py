@@ -101,3 +101,42 @@ def check_batch_norm(x, implementation, channel_axis=-1, **options):
         [[size if a == axis else 1 for a, size in enumerate(x.shape)]] * 2,
         **options,
     )
+
+
+def check_inference(x, given, channel_axis, implementation, activation=None):
+    """`given` names the vectors that are not None."""
+    channels, compute = x.shape[channel_axis], np.float64 if x.dtype == np.float64 else np.float32
+    vectors = {name: normal((channels,), compute, seed) for seed, name in enumerate(given)}
+    if "var" in vectors:
+        vectors["var"] = vectors["var"] ** 2 + 0.5
+    d_y = normal(x.shape, x.dtype, 9)
+    options = {
+        "channel_axis": channel_axis,
+        "activation": activation,
+        "implementation": implementation,
+    }
+    y, (d_x, gradients) = value_and_vjp(
+        lambda x, vectors: jax_norms.batch_norm_inference(
+            x, **({"mean": None, "var": None} | vectors), **options
+        ),
+        (x, vectors),
+        d_y,
+    )
+
+    def as_rows(array):
+        return np.moveaxis(wide(array), channel_axis, -1).reshape(-1, channels)
+
+    defaults = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0}
+    scale, bias, mean, var = (
+        np.broadcast_to(wide(v), (1, channels)) for v in (defaults | vectors).values()
+    )
+    rstd = 1 / np.sqrt(var + 1e-5)
+    affine = reference.Affine((as_rows(x) - mean) * rstd, scale, bias, activation=activation)
+    g, d_scale, d_bias = affine.gradients(as_rows(d_y))
+    assert y.dtype == d_x.dtype == x.dtype
+    assert_close(as_rows(y).astype(x.dtype), affine.y)
+    assert_close(as_rows(d_x).astype(x.dtype), g * rstd)
+    d_var = -0.5 * (g * affine.normalized * rstd**2).sum(0)
+    expected = {"scale": d_scale[0], "bias": d_bias[0], "mean": -(g * rstd).sum(0), "var": d_var}
+    for name in given:
+        assert_close(gradients[name], expected[name], compute)

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from checks import assert_close, assert_trees_close, normal, value_and_vjp, wide
-from norm_checks import check_batch_norm, norm_parameters
+from norm_checks import check_batch_norm, check_inference, norm_parameters
 
 import jax_norms
 
@@ -72,45 +71,6 @@ def test_training_on_an_empty_batch(implementation):
     norm = functools.partial(jax_norms.batch_norm_training, implementation=implementation)
     results, gradients = value_and_vjp(norm, (x, zeros + 1, zeros), (x, zeros + 1, zeros + 1))
     assert_trees_close((results, gradients), ((x, zeros, zeros),) * 2)
-
-
-def check_inference(x, given, channel_axis, implementation, activation=None):
-    """`given` names the vectors that are not None."""
-    channels, compute = x.shape[channel_axis], np.float64 if x.dtype == np.float64 else np.float32
-    vectors = {name: normal((channels,), compute, seed) for seed, name in enumerate(given)}
-    if "var" in vectors:
-        vectors["var"] = vectors["var"] ** 2 + 0.5
-    d_y = normal(x.shape, x.dtype, 9)
-    options = {
-        "channel_axis": channel_axis,
-        "activation": activation,
-        "implementation": implementation,
-    }
-    y, (d_x, gradients) = value_and_vjp(
-        lambda x, vectors: jax_norms.batch_norm_inference(
-            x, **({"mean": None, "var": None} | vectors), **options
-        ),
-        (x, vectors),
-        d_y,
-    )
-
-    def as_rows(array):
-        return np.moveaxis(wide(array), channel_axis, -1).reshape(-1, channels)
-
-    defaults = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0}
-    scale, bias, mean, var = (
-        np.broadcast_to(wide(v), (1, channels)) for v in (defaults | vectors).values()
-    )
-    rstd = 1 / np.sqrt(var + 1e-5)
-    affine = reference.Affine((as_rows(x) - mean) * rstd, scale, bias, activation=activation)
-    g, d_scale, d_bias = affine.gradients(as_rows(d_y))
-    assert y.dtype == d_x.dtype == x.dtype
-    assert_close(as_rows(y).astype(x.dtype), affine.y)
-    assert_close(as_rows(d_x).astype(x.dtype), g * rstd)
-    d_var = -0.5 * (g * affine.normalized * rstd**2).sum(0)
-    expected = {"scale": d_scale[0], "bias": d_bias[0], "mean": -(g * rstd).sum(0), "var": d_var}
-    for name in given:
-        assert_close(gradients[name], expected[name], compute)
 
 
 @both_layouts

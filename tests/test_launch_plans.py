@@ -1,13 +1,16 @@
 """Every way of laying rows over the GPU gives the reference's answer."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import normal
+from cases import CASES
+from checks import assert_trees_close, normal
 from loss_checks import check_random_cross_entropy
 from norm_checks import (
     check_batch_norm,
     check_group_norm,
+    check_inference,
     check_norm,
     check_random_norm,
     norm_parameters,
@@ -85,6 +88,7 @@ def test_groups_with_their_own_parameters(shape):
     check_norm("layer_norm", x, *norm_parameters((shape[0], 1, shape[2]), x.dtype), "cuda")
 
 
+NOT_SMALL = {"tile_small.elements": 1}
 # On the chip in one block or in a cluster, and in two passes.
 TILE_PLANS = {
     "default": {},
@@ -99,7 +103,7 @@ TILE_PLANS = {
 class TestTiles:
     @pytest.fixture(autouse=True)
     def follow(self, plan, override_plans):
-        override_plans(plan)
+        override_plans(plan | NOT_SMALL)
 
     def test_channels_last(self, size):
         check_group_norm(normal((3, *size), jnp.bfloat16), 5, "cuda", activation="silu")
@@ -115,3 +119,37 @@ class TestTiles:
 
     def test_batch_norm(self, size):
         check_batch_norm(normal((3, *size), jnp.bfloat16), "cuda", activation="relu")
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 16), (2, 15, 9)], ids=str)
+def test_tiles_on_inputs_that_are_usually_too_small_for_them(shape, dtype, override_plans):
+    override_plans(NOT_SMALL)
+    x = normal(shape, dtype, mean=1)
+    for axis in (1, 2):
+        check_group_norm(x, 3 if axis == 1 else None, "cuda", axis, activation="silu")
+        check_batch_norm(x, "cuda", axis)
+    check_random_norm("rms_norm", shape, "cuda", dtype, axis=1)
+
+
+@pytest.mark.parametrize("shape", [(40, 24, 400), (40, 25, 399)], ids=str)
+@pytest.mark.parametrize("channel_axis", [1, 2])
+def test_batch_norm_inference_on_tiles(shape, channel_axis):
+    check_inference(
+        normal(shape, jnp.bfloat16), ("scale", "bias", "mean", "var"), channel_axis, "cuda", "silu"
+    )
+
+
+@pytest.mark.parametrize("plan", TILE_PLANS.values(), ids=TILE_PLANS)
+@pytest.mark.parametrize(
+    "name",
+    ["channel_norm", "group_norm", "instance_norm", "batch_norm_inference", "batch_norm_training"],
+)
+def test_tiles_under_vmap(name, plan, override_plans):
+    override_plans(plan | NOT_SMALL)
+    case = CASES[name]
+    draws = [case.arguments(seed, width=200) for seed in range(3)]
+    arguments = [np.stack(column) for column in zip(*draws, strict=True)]
+    got, expected = (
+        jax.jit(jax.vmap(case.value_and_grad(i)))(*arguments)[1] for i in ("cuda", "xla")
+    )
+    assert_trees_close(got, expected, magnitude=300)

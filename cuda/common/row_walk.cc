@@ -10,6 +10,7 @@
 namespace jax_norms {
 namespace {
 
+constexpr int kHalfBlock = 256;
 constexpr int kLargestChunk = kChunkBytes / 2;
 
 // Rows this far apart start equally far into a chunk.
@@ -29,11 +30,14 @@ Candidate shape_blocks(RowsShape shape, WalkNeeds needs, WalkVariant variant) {
   // A stage holds a thread's chunks of each array, and one of the row's scalars.
   const int ring_bytes =
       walk_stages(chunks) * (needs.arrays * chunks * kChunkBytes + (needs.chunk == 2 ? 8 : 4));
+  const int64_t threads = ceil_div(chunks_per_row(shape.width, needs.chunk), chunks);
+  const int max_cluster = needs.reduces_rows ? device.max_cluster : 1;
+  // Two half-size blocks on a multiprocessor overlap each other's reductions.
+  const bool halves = variant.elements > 8 && threads <= kHalfBlock * max_cluster;
+  const int preferred = halves ? kHalfBlock : variant.max_block;
   const int max_block = std::min({variant.max_block, device.shared_bytes / ring_bytes,
-                                  tuned(needs.name, "max_block", variant.max_block)});
-  const TeamShape team =
-      shape_team(ceil_div(chunks_per_row(shape.width, needs.chunk), chunks), max_block,
-                 needs.reduces_rows ? device.max_cluster : 1, shape.rows);
+                                  tuned(needs.name, "max_block", preferred)});
+  const TeamShape team = shape_team(threads, max_block, max_cluster, shape.rows);
   const Walk walk = {.kernel = variant.kernel,
                      .shape = shape,
                      .team = team,

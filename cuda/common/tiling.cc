@@ -102,9 +102,13 @@ Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, Phases phases) {
   const bool sums = phases.measures;
   const Device device = current_device();
   const char* name = sums ? "tile_sums" : "tile_apply";
-  const int threads = std::min(tuned(name, "threads", 256), kMaxTileBlock);
-  // Short blocks keep reads and writes close together. A pass that only reads gains nothing by that.
-  const int items = tuned(name, "batches", phases.applies ? 2 : 8) * kTileBatch;
+  // With channels last, a block's table and sums grow with the row, so it needs more data to pay.
+  const bool large = shape.channels_last && !phases.applies;
+  const int threads = std::min(tuned(name, "threads", large ? 512 : 256), kMaxTileBlock);
+  const int applied_batches = shape.channels_last && shape.channels > 32 * needs.chunk ? 4 : 2;
+  // Short blocks keep reads and writes close together. A pass that only reads gains nothing by
+  // that.
+  const int items = tuned(name, "batches", phases.applies ? applied_batches : 8) * kTileBatch;
   int64_t most = rows_to_fill(shape, needs, threads, items);
   if (shape.channels_last) most = (needs.shuffles_lanes ? kWarp : 2 * kWarp) * needs.chunk;
   // Equal tiles, each a whole number of sectors.

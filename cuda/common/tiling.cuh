@@ -134,8 +134,8 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
   // together, so it can reduce across `lanes`; `task` may then be past the last.
   template <typename Visit>
   __device__ __forceinline__ static void share(int count, Visit visit) {
-    int lane_bits = 2;
-    while (lane_bits < 5 && count << (lane_bits + 1) <= blockDim.x) ++lane_bits;
+    int lane_bits = min(max(__clz(count) - __clz(blockDim.x), 0), 5);
+    if (lane_bits > 0 && count << lane_bits > blockDim.x) --lane_bits;
 #pragma unroll 1
     for (int first = 0; first < count; first += blockDim.x >> lane_bits) {
       visit(first + (threadIdx.x >> lane_bits), threadIdx.x & ((1 << lane_bits) - 1),
@@ -170,7 +170,7 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
           for (int i = 0; i < kSums; ++i) totals[i] += staged(i, contributor, channel);
         }
       }
-      reduce_lanes<Sum>(totals, lanes);
+      sum_few_lanes(totals, lanes);
       if (channel < channels && member == 0) use(channel, totals);
     });
   }

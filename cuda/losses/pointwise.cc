@@ -22,6 +22,7 @@ void run(Call& call) {
   problem.beta = call.option<double>("beta");
   require(std::isfinite(problem.beta) && problem.beta >= 0, "beta must be finite and at least 0");
   problem.summed = call.option<bool>("summed");
+  problem.sum_factor = call.option<double>("sum_factor");
 
   const Dims loss_dims = problem.summed ? Dims{groups} : dims;
   problem.predictions = predictions.computed_in(dims, compute);

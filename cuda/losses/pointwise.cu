@@ -53,7 +53,8 @@ __device__ __forceinline__ Point<Real> evaluate(Real p, Real t, Real beta, Real 
 template <typename F, PointwiseKind kKind>
 __global__ void __launch_bounds__(kMaxThreads)
     pointwise_kernel(const __grid_constant__ Pointwise problem, TeamShape shape, uint32_t tiles,
-                     typename F::Real beta, typename F::Real inverse_beta) {
+                     typename F::Real beta, typename F::Real inverse_beta,
+                     typename F::Real sum_factor) {
   using Real = typename F::Real;
   constexpr int kChunks = std::min(kElements / F::kChunk, 4);
   using Run = ChunkRun<F, kChunks>;
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   run.load_bits(problem.predictions, prediction_bits);
   run.load_bits(problem.targets, target_bits);
   if (problem.d_loss && !problem.summed) run.load_bits(problem.d_loss, d_loss_bits);
-  const Real factor = problem.d_loss && problem.summed ? problem.d_loss.as<Real>()[group] : 0;
+  const Real factor =
+      problem.d_loss && problem.summed ? problem.d_loss.as<Real>()[group] * sum_factor : 0;
   Real p[Run::kCount], t[Run::kCount], loss[Run::kCount];
   unpack<F>(problem.predictions, prediction_bits, p);
   unpack<F>(problem.targets, target_bits, t);
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (run.mask != Run::kWhole) run.fill_outside(loss, 0);
   const Real own = fold<Sum, Run::kCount>([&](int i) { return loss[i]; });
   const Real total = Team<Real, false>(shape, 0).template reduce<Sum>(own);
-  if (threadIdx.x == 0) problem.loss.as<Real>()[blockIdx.x] = total;
+  if (threadIdx.x == 0) problem.loss.as<Real>()[blockIdx.x] = total * sum_factor;
 }
 
 // A block adds one group's partial sums.
@@ -139,7 +141,8 @@ void run(const Pointwise& problem, Array partials, cudaStream_t stream) {
                                                      : pointwise_kernel<F, kLogit>;
   const Real beta = problem.beta;
   launch(kernel, problem.groups * tiles, {team.threads}, stream, by_tile, team,
-         static_cast<uint32_t>(tiles), beta, std::min(1 / beta, -kLowest<Real>));
+         static_cast<uint32_t>(tiles), beta, std::min(1 / beta, -kLowest<Real>),
+         static_cast<Real>(problem.sum_factor));
   if (two_steps) {
     const TeamShape adder = whole_block(ceil_div(tiles, 4), 1024);
     launch(sum_tiles_kernel<Real>, problem.groups, {adder.threads}, stream, adder, partials, tiles,

@@ -11,8 +11,9 @@ enum class PointwiseKind : int { kSquared, kSmoothL1, kProbability, kLogit };
 struct Pointwise {
   int64_t groups, count;
   PointwiseKind kind;
-  double beta;  // Of smooth L1. At 0 it is L1.
-  bool summed;  // Whether `loss` and `d_loss` have a value for each group, not each element.
+  double beta;        // Of smooth L1. At 0 it is L1.
+  bool summed;        // Whether `loss` and `d_loss` have a value for each group, not each element.
+  double sum_factor;  // Multiplies such a loss, so that a mean needs no kernel of its own.
   Array predictions, targets, d_loss;
   Array loss, d_predictions, d_targets;
 };

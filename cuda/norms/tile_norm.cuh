@@ -3,6 +3,7 @@
 
 #include "common/tiling.cuh"
 #include "norms/activation.cuh"
+#include "norms/moments.cuh"
 #include "norms/tile_norm.h"
 
 namespace jax_norms {
@@ -57,6 +58,33 @@ __device__ __forceinline__ Real entry_or(Parameter parameter, int64_t vector, in
                           : absent;
 }
 
+template <typename Real>
+struct ChannelStatistics {
+  Real rstd, pivot, offset;
+
+  __device__ Real normalize(Real x) const { return ((x - pivot) - offset) * rstd; }
+};
+
+template <typename Real>
+__device__ __forceinline__ ChannelStatistics<Real> given_statistics(const TileNorm& norm,
+                                                                    int64_t sample,
+                                                                    int64_t channel) {
+  const auto given = [&](Parameter from, Real absent) {
+    return entry_or(from, sample, channel, absent);
+  };
+  const Real rstd = given(norm.given.rstd, 0), var = given(norm.given.var, 1);
+  const Real pivot = given(norm.given.pivot, 0), offset = given(norm.given.offset, 0);
+  return {norm.given.rstd.values ? rstd : rsqrt(var + static_cast<Real>(norm.epsilon)), pivot,
+          offset};
+}
+
+template <typename Real>
+__device__ __forceinline__ void store_statistics(const TileNormForward& norm, int64_t index,
+                                                 const Moments<Real>& moments) {
+  save_statistics(norm.statistics, index, moments.inverse_deviation(norm.epsilon), moments);
+  if (norm.var) norm.var.as<Real>()[index] = moments.squares / moments.count;
+}
+
 // The sample and the group that a block works on.
 struct TileOwner {
   uint32_t sample, group;
@@ -66,28 +94,34 @@ struct TileOwner {
         group(sample / static_cast<uint32_t>(shape.samples)) {}
 };
 
-// Fills the table with the parameters and the given statistics of the tile's channels.
-template <typename V>
-__device__ __forceinline__ void load_table(const TileNorm& norm, const typename V::Block& tile,
+// Fills the table with all that is given for the tile's channels.
+template <typename V, typename Norm>
+__device__ __forceinline__ void load_table(const Norm& norm, const typename V::Block& tile,
                                            TileOwner owner) {
   using Real = typename V::Real;
 #pragma unroll 1
   for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
     const int64_t channel = tile.first_channel + c;
-    const auto given = [&](Parameter from, Real absent) {
-      return entry_or(from, owner.sample, channel, absent);
-    };
     const Real scale =
         V::kOnBefore ? 1 : entry_or<Real>(norm.affine.scale, owner.group, channel, 1);
     const Real bias = V::kOnBefore ? 0 : entry_or<Real>(norm.affine.bias, owner.group, channel, 0);
-    const Real rstd = given(norm.given.rstd, 0), var = given(norm.given.var, 1);
-    const Real pivot = given(norm.given.pivot, 0), offset = given(norm.given.offset, 0);
+    Real slope, intercept;
+    constexpr bool kBackward = std::is_same_v<Norm, TileNormBackward>;
+    if constexpr (kBackward) {
+      slope = entry_or<Real>(norm.slope, owner.sample, channel, 0);
+      intercept = entry_or<Real>(norm.intercept, owner.sample, channel, 0);
+    }
+    // All the loads come first, so that they are waited for together.
+    const ChannelStatistics<Real> statistics = given_statistics<Real>(norm, owner.sample, channel);
     tile.entry(kScale, c) = scale;
     tile.entry(kBias, c) = bias;
-    tile.entry(kRstd, c) =
-        norm.given.rstd.values ? rstd : rsqrt(var + static_cast<Real>(norm.epsilon));
-    tile.entry(kPivot, c) = pivot;
-    tile.entry(kOffset, c) = offset;
+    tile.entry(kRstd, c) = statistics.rstd;
+    tile.entry(kPivot, c) = statistics.pivot;
+    tile.entry(kOffset, c) = statistics.offset;
+    if constexpr (kBackward) {
+      tile.entry(kSlope, c) = slope;
+      tile.entry(kIntercept, c) = intercept;
+    }
   }
 }
 
@@ -139,7 +173,7 @@ struct PositionParameters {
 // The team that merges `parts` values for each of `sets` sets.
 inline TeamShape plan_set_merge(int64_t sets, int64_t parts) {
   constexpr int kMaxThreads = 1024;
-  return shape_team(std::min<int64_t>(ceil_div(parts, 2), kMaxThreads), kMaxThreads, 1, sets);
+  return shape_team(std::min<int64_t>(ceil_div(parts, 4), kMaxThreads), kMaxThreads, 1, sets);
 }
 
 }  // namespace jax_norms

@@ -96,4 +96,8 @@ void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStrea
 void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream);
 void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
 
+// These do the same as the above if the input is small enough for them, and say whether it was.
+bool small_tile_forward(const TileNormForward& norm, bool measures, cudaStream_t stream);
+bool small_tile_apply_backward(const TileNormBackward& norm, cudaStream_t stream);
+
 }  // namespace jax_norms

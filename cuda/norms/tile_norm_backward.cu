@@ -46,7 +46,7 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormBackward& norm, co
       terms[0] += tile.entry(kSlope, c);
       terms[1] += tile.entry(kIntercept, c);
     }
-    reduce_lanes<Sum>(terms, lanes);
+    sum_few_lanes(terms, lanes);
     if (set < sets) sums_to_terms(norm, tile.entry(kRstd, first), terms);
     for (int c = first + member; c < end; c += lanes) {
       tile.entry(kSlope, c) = terms[0];
@@ -72,11 +72,6 @@ __global__ void __launch_bounds__(kMaxTileBlock)
   tile.start(fetch);
   const TileOwner owner(norm.shape, tile.slab);
   load_table<V>(norm, tile, owner);
-  for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
-    tile.entry(kSlope, c) = entry_or<Real>(norm.slope, owner.sample, tile.first_channel + c, 0);
-    tile.entry(kIntercept, c) =
-        entry_or<Real>(norm.intercept, owner.sample, tile.first_channel + c, 0);
-  }
   __syncthreads();
   const ChannelMap<V> map(tile);
 
@@ -155,7 +150,7 @@ __global__ void __launch_bounds__(kMaxTileBlock)
           sums[0] = fma(g[i], map.from_distance(distance[i], i), sums[0]);
           sums[1] += g[i];
         }
-        reduce_lanes<Sum, 1>(sums, tiling.lanes);
+        sum_few_lanes(sums, tiling.lanes);
         const int64_t index = tile.tile_index * norm.shape.before + tile.position(item);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -206,7 +201,8 @@ template <typename V>
 void measure(const TileNormBackward& norm, bool applies, const TileNormBackwardScratch& scratch,
              Array products, Array sums, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
-  const Tiling tiling = plan_streamed_tiles(shape.slabs(), V::needs("tile_backward", 2), {true, applies});
+  const Tiling tiling =
+      plan_streamed_tiles(shape.slabs(), V::needs("tile_backward", 2), {true, applies});
   tiling.launch(tile_norm_backward_kernel<V>, stream, norm, Phases{true, applies},
                 SumBuffers{{scratch.parts[0], scratch.parts[1]}});
   sum_columns(
@@ -216,7 +212,8 @@ void measure(const TileNormBackward& norm, bool applies, const TileNormBackwardS
 
 template <typename V>
 Tiling apply(const TileNormBackward& norm, const SumBuffers& buffers, cudaStream_t stream) {
-  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_backward", 2), {.applies = true});
+  Tiling tiling =
+      plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_backward", 2), {.applies = true});
   tiling.reversed = true;
   tiling.launch(tile_norm_backward_kernel<V>, stream, norm, Phases{.applies = true}, buffers);
   return tiling;
@@ -274,6 +271,7 @@ void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStrea
 
 void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   const TileNormBackwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
+  if (small_tile_apply_backward(norm, stream)) return;
   const bool sums = norm.d_scale || norm.d_bias;
   const bool one_pass = sums && !norm.slope.values && !norm.intercept.values;
   with_variant(norm.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {

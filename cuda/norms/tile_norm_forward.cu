@@ -4,13 +4,6 @@
 namespace jax_norms {
 namespace {
 
-template <typename Real>
-__device__ __forceinline__ void store_statistics(const TileNormForward& norm, int64_t index,
-                                                 const Moments<Real>& moments) {
-  save_statistics(norm.statistics, index, moments.inverse_deviation(norm.epsilon), moments);
-  if (norm.var) norm.var.as<Real>()[index] = moments.squares / moments.count;
-}
-
 // Has one thread call `use(channel, moments)` for the block's part of each channel.
 template <typename V, typename Fetch, typename Use>
 __device__ __forceinline__ void measure_tile(const TileNormForward& norm, const Tiling& tiling,
@@ -77,7 +70,7 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
                    entry(kOwn2)});
           }
         },
-        [&](auto& values) { reduce_lanes<Sum>(values, lanes); });
+        [&](auto& values) { sum_few_lanes(values, lanes); });
     if (set >= sets) return;
     for (int channel = first + member; channel < first + set_channels; channel += lanes) {
       tile.entry(kRstd, channel) = moments.inverse_deviation(norm.epsilon);
@@ -157,7 +150,7 @@ __global__ void __launch_bounds__(1024)
   Team<Real, false> team(shape, 0);
   const Moments<Real> moments = merge_moments<Real>(
       [&](auto visit) {
-#pragma unroll 2
+#pragma unroll 4
         for (uint32_t i = place.member; i < count; i += shape.threads) {
           visit(from[i / width * channels + i % width]);
         }
@@ -170,7 +163,8 @@ __global__ void __launch_bounds__(1024)
 
 template <typename V>
 void apply(const TileNormForward& norm, bool after_measuring, cudaStream_t stream) {
-  Tiling tiling = plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_forward", 1), {.applies = true});
+  Tiling tiling =
+      plan_streamed_tiles(norm.shape.slabs(), V::needs("tile_forward", 1), {.applies = true});
   tiling.reversed = after_measuring;
   tiling.launch(tile_norm_forward_kernel<V>, stream, norm, Phases{.applies = true}, Array());
 }
@@ -209,10 +203,12 @@ void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream
 
 void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream) {
   const TileNormForwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
+  if (small_tile_forward(norm, true, stream)) return;
   with_variant(norm.shape, {norm.x, norm.y}, [&]<typename V>(V) { run<V>(norm, parts, stream); });
 }
 
 void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
+  if (small_tile_forward(norm, false, stream)) return;
   // Only batch norm's training has an offset, and it has just measured.
   const bool measured = static_cast<bool>(norm.given.offset.values);
   with_variant(norm.shape, {norm.x, norm.y},

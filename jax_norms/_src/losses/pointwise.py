@@ -113,15 +113,15 @@ def _loss(
         check.floating("targets", targets)
     check.shaped("targets", targets, predictions.shape, f"that of {name}")
     reduction = check.choice("reduction", reduction, REDUCTIONS)
-    options = PointwiseOptions(kind, beta, summed=reduction != "none")
-    return _apply(predictions, targets, options, reduction, check.implementation(implementation))
+    return _apply(predictions, targets, kind, beta, reduction, check.implementation(implementation))
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 5))
+@functools.partial(jax.jit, static_argnums=range(2, 6))
 def _apply(
     predictions: jax.Array,
     targets: jax.Array,
-    options: PointwiseOptions,
+    kind: Kind,
+    beta: float,
     reduction: Reduction,
     implementation: Implementation,
 ) -> jax.Array:
@@ -130,13 +130,16 @@ def _apply(
         predictions, targets = predictions.astype(compute), targets.astype(compute)
     elif not jnp.issubdtype(targets.dtype, jnp.floating):
         targets = targets.astype(predictions.dtype if targets.dtype == bool else compute)
-    frame, operands = (
-        Frame((ROWS,) * predictions.ndim),
-        {"predictions": predictions, "targets": targets},
-    )
+    frame = Frame((ROWS,) * predictions.ndim)
+    operands = {"predictions": predictions, "targets": targets}
     if reduction == "none":
+        options = PointwiseOptions(kind, beta, summed=False, sum_factor=1.0)
         return EACH(frame, options, implementation, **operands)["loss"]
+
+    # The kernel divides by a static count. A symbolic one, in an export, is left to XLA.
     count = predictions.size if reduction == "mean" else 1
+    static_count, symbolic_count = (count, 1) if isinstance(count, int) else (1, count)
+    options = PointwiseOptions(kind, beta, summed=True, sum_factor=1 / max(static_count, 1))
     return SUMMED.total(
-        frame, options, implementation, reciprocal_count(count, compute), **operands
+        frame, options, implementation, reciprocal_count(symbolic_count, compute), **operands
     )

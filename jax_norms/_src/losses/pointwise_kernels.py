@@ -29,6 +29,7 @@ class PointwiseOptions:
     kind: Kind
     beta: float
     summed: bool
+    sum_factor: float
 
 
 def _smooth_l1(d: jax.Array, beta: float) -> jax.Array:
@@ -71,7 +72,9 @@ def _loss(
             loss = _from_probability(p, t)
         case Kind.LOGIT:
             loss = _from_logit(p, t)
-    return jnp.sum(loss, frame.axes(ROWS), keepdims=True) if options.summed else loss
+    if not options.summed:
+        return loss
+    return jnp.sum(loss, frame.axes(ROWS), keepdims=True) * options.sum_factor
 
 
 def _reference(
@@ -94,6 +97,7 @@ def _launch(options: PointwiseOptions, operands: Arrays, types: Types) -> Arrays
         kind=int(options.kind),
         beta=options.beta,
         summed=options.summed,
+        sum_factor=options.sum_factor,
     )
 
 
