@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # Under `--dist loadgroup` one process takes all of these, so they run one at a time.
     for item in items:

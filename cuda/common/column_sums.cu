@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-constexpr int kBatch = 8;
+constexpr int kBatch = 16;
 
 // A block takes 2^column_bits columns, and splits the rows of each among several threads.
 template <typename Real>
@@ -52,8 +52,9 @@ void sum_columns(RowsShape shape, ColumnSum first, ColumnSum second, cudaStream_
   if (!first.total) std::swap(first, second);
   if (!first.total) return;
   // The time is all latency, so a thread has as few batches of loads as can be.
-  const int lanes = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(shape.rows, kBatch)), 64);
-  const unsigned columns = std::max(lanes < 64 ? 32 : 16, 128 / lanes), threads = lanes * columns;
+  const int lanes = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(shape.rows, kBatch)), 128);
+  const unsigned columns = std::clamp(kMaxThreads / lanes, 8, std::max(32, 128 / lanes)),
+                 threads = lanes * columns;
   const uint32_t tiles = ceil_div(shape.width, columns);
   launch(
       first.total.dtype == DType::kFloat64 ? sum_columns_kernel<double> : sum_columns_kernel<float>,

@@ -54,14 +54,14 @@ bool is_better(const Candidate& next, const Candidate& best, WalkNeeds needs) {
   // If all rows start at once, the time is all latency, and fewer columns a thread are quicker.
   const RowsShape shape = best.walk.shape;
   if (best.resident_rows() >= shape.groups * shape.rows && best.walk.team.blocks == 1) return false;
-  // Beyond about 8 KB of each array on a multiprocessor, more in flight measured slower. A lone
-  // block, though, leaves the memory idle while it reduces.
+  // Beyond about 8 KB of each array on a multiprocessor, more in flight measured slower. With
+  // 16-bit data, though, a lone block or a cluster then spends too long in its reductions.
   const int multiprocessors = current_device().multiprocessors;
   const bool overlaps = best.resident_squads * best.walk.team.blocks >= 2 * multiprocessors * 7 / 8;
   const int64_t bytes =
       best.resident_rows() * shape.width * (kChunkBytes / needs.chunk) / multiprocessors;
-  const bool enough = needs.chunk < kLargestChunk || best.walk.team.blocks == 1;
-  if (needs.sums_columns && overlaps && enough && bytes >= 7500) return false;
+  const bool enough = needs.chunk < kLargestChunk || (overlaps && best.walk.team.blocks == 1);
+  if (needs.sums_columns && enough && bytes >= 7500) return false;
   return next.resident_rows() * 8 > best.resident_rows() * 9;
 }
 

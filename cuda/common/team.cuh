@@ -27,8 +27,8 @@ struct Max {
   static constexpr Real kIdentity = -kInfinity<Real>;
 };
 
-// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kMinTeam.
-template <typename Op, typename Real, int kCount>
+// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kFewest.
+template <typename Op, int kFewest = kMinTeam, typename Real, int kCount>
 __device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -36,18 +36,8 @@ __device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) 
     for (Real& value : values) {
       // Shuffling in any case is quicker than a branch.
       const Real other = __shfl_xor_sync(~0u, value, distance);
-      if (distance < kMinTeam || distance < lanes) value = Op()(value, other);
+      if (distance < kFewest || distance < lanes) value = Op()(value, other);
     }
-  }
-}
-
-// Sums runs of any power of two, taking only the steps that it needs.
-template <typename Real, int kCount>
-__device__ __forceinline__ void sum_few_lanes(Real (&values)[kCount], int lanes) {
-#pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) {
-#pragma unroll
-    for (Real& value : values) value += __shfl_xor_sync(~0u, value, distance);
   }
 }
 

@@ -30,6 +30,9 @@ Tiling arrange(SlabsShape shape, TileNeeds needs, int channels, int threads) {
     tiling.step = tiling.lanes * needs.chunk;
   }
   tiling.tiles = ceil_div(shape.channels, channels);
+  tiling.by_lanes = Divisor(tiling.lanes);
+  tiling.by_step = Divisor(tiling.step);
+  tiling.by_tiles = Divisor(tiling.tiles);
   // An entry of padding for each chunk, and an odd length, spread the threads over the banks.
   const int entries = shape.channels_last ? tiling.lanes * needs.chunk : channels;
   tiling.pitch = (entries + entries / needs.chunk) | 1;
@@ -41,6 +44,7 @@ int64_t divide_positions(Tiling& tiling, int64_t parts) {
   const int64_t positions = round_up(ceil_div(tiling.shape.positions, parts), tiling.step);
   tiling.part_positions = std::min<int64_t>(positions, 1 << 30);
   tiling.parts = ceil_div(tiling.shape.positions, tiling.part_positions);
+  tiling.by_parts = Divisor(tiling.parts);
   return ceil_div(positions, tiling.step * kTileBatch);
 }
 
@@ -102,13 +106,18 @@ Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, Phases phases) {
   const bool sums = phases.measures;
   const Device device = current_device();
   const char* name = sums ? "tile_sums" : "tile_apply";
+  // Short blocks keep reads and writes close together, which a pass that only reads does not need.
   // With channels last, a block's table and sums grow with the row, so it needs more data to pay.
-  const bool large = shape.channels_last && !phases.applies;
-  const int threads = std::min(tuned(name, "threads", large ? 512 : 256), kMaxTileBlock);
-  const int applied_batches = shape.channels_last && shape.channels > 32 * needs.chunk ? 4 : 2;
-  // Short blocks keep reads and writes close together. A pass that only reads gains nothing by
-  // that.
-  const int items = tuned(name, "batches", phases.applies ? applied_batches : 8) * kTileBatch;
+  const int64_t row_chunks = shape.channels_last ? ceil_div(shape.channels, needs.chunk) : kWarp;
+  const int usual_threads = !phases.applies && shape.channels_last ? 512
+                            : row_chunks <= 16 && !sums            ? 128
+                                                                   : 256;
+  const int threads = std::min(tuned(name, "threads", usual_threads), kMaxTileBlock);
+  const int items = tuned(name, "batches",
+                          !phases.applies      ? 8
+                          : row_chunks > kWarp ? 4
+                                               : 2) *
+                    kTileBatch;
   int64_t most = rows_to_fill(shape, needs, threads, items);
   if (shape.channels_last) most = (needs.shuffles_lanes ? kWarp : 2 * kWarp) * needs.chunk;
   // Equal tiles, each a whole number of sectors.

@@ -9,6 +9,12 @@
 
 namespace jax_norms {
 
+// Sums across the lanes that `Tile::share` gave one task. Often that is a single lane.
+template <typename Real, int kCount>
+__device__ __forceinline__ void sum_shared_task(Real (&values)[kCount], int lanes) {
+  if (lanes > 1) reduce_lanes<Sum, 2>(values, lanes);
+}
+
 template <typename F, bool kAligned, bool kChannelsLast>
 class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
  public:
@@ -30,16 +36,16 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
   __device__ explicit Tile(const Tiling& tiling) : tiling_(tiling) {
     const SlabsShape& shape = tiling.shape;
     const uint32_t block = tiling.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    tile_index = block / tiling.parts;
+    tile_index = tiling.by_parts.quotient(block);
     part = block - tile_index * tiling.parts;
-    slab = tile_index / tiling.tiles;
+    slab = tiling.by_tiles.quotient(tile_index);
     first_channel = int64_t{tile_index - slab * tiling.tiles} * tiling.tile_channels;
     channels = min(shape.channels - first_channel, int64_t{tiling.tile_channels});
-    depth_ = threadIdx.x / tiling.lanes;
+    depth_ = tiling.by_lanes.quotient(threadIdx.x);
     lane = threadIdx.x - depth_ * tiling.lanes;
 
     const int positions = positions_in(part);
-    whole_items_ = positions / tiling.step;
+    whole_items_ = tiling.by_step.quotient(positions);
     const int left = positions - whole_items_ * tiling.step;
     const auto mask_below = [&](int limit) {
       if (kAligned) return offset(0) < limit ? F::kWholeChunk : 0;
@@ -170,7 +176,7 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast>> {
           for (int i = 0; i < kSums; ++i) totals[i] += staged(i, contributor, channel);
         }
       }
-      sum_few_lanes(totals, lanes);
+      sum_shared_task(totals, lanes);
       if (channel < channels && member == 0) use(channel, totals);
     });
   }

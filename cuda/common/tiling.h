@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "common/device.h"
+#include "common/divisor.h"
 
 namespace jax_norms {
 
@@ -46,6 +47,7 @@ struct Tiling {
   int shared_bytes;
   bool kept;      // Whether the parts form a cluster that keeps its tile in shared memory.
   bool reversed;  // Whether blocks start from the end, where a pass before left data in L2.
+  Divisor by_lanes, by_step, by_tiles, by_parts;
 
   __host__ __device__ int contributors() const { return shape.channels_last ? depth : lanes; }
 

@@ -76,24 +76,25 @@ __global__ void __launch_bounds__(kMaxThreads)
   Real p[Run::kCount], t[Run::kCount], loss[Run::kCount];
   unpack<F>(problem.predictions, prediction_bits, p);
   unpack<F>(problem.targets, target_bits, t);
-#pragma unroll
-  for (int i = 0; i < Run::kCount; ++i) {
-    const Point<Real> point = evaluate<kKind>(p[i], t[i], beta, inverse_beta);
-    loss[i] = point.loss;
-    p[i] = point.d_prediction;
-    t[i] = point.d_target;
-  }
-
-  const auto store_gradient = [&](Array to, typename Run::Values& slopes) {
-    if (!to) return;
+  const auto point = [&](int i) { return evaluate<kKind>(p[i], t[i], beta, inverse_beta); };
+  if (problem.d_loss) {
     Real d_loss[Run::kCount];
     if (!problem.summed) unpack<F>(problem.d_loss, d_loss_bits, d_loss);
 #pragma unroll
-    for (int i = 0; i < Run::kCount; ++i) slopes[i] *= problem.summed ? factor : d_loss[i];
-    run.store(to, slopes);
-  };
-  store_gradient(problem.d_predictions, p);
-  store_gradient(problem.d_targets, t);
+    for (int i = 0; i < Run::kCount; ++i) {
+      const Point<Real> at = point(i);
+      const Real cotangent = problem.summed ? factor : d_loss[i];
+      loss[i] = at.loss;
+      p[i] = at.d_prediction * cotangent;
+      t[i] = at.d_target * cotangent;
+    }
+    if (problem.d_predictions) run.store(problem.d_predictions, p);
+    if (problem.d_targets) run.store(problem.d_targets, t);
+  } else {
+    // Apart, so that the compiler drops the derivatives.
+#pragma unroll
+    for (int i = 0; i < Run::kCount; ++i) loss[i] = point(i).loss;
+  }
   if (!problem.loss) return;
   if (!problem.summed) return run.store(problem.loss, loss);
 

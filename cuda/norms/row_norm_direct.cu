@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kMaxBlock)
 // Chunks for each thread. `ideal` balances a thread's fixed costs against the rows in flight.
 int choose_chunks(int64_t rows, int64_t row_chunks, int ideal) {
   // With few rows the time is all latency, so every row should start at once.
-  const int64_t at_once = ceil_div(rows * row_chunks, current_device().multiprocessors * kMaxBlock);
+  const int64_t at_once =
+      ceil_div(rows * row_chunks, current_device().multiprocessors * 2 * kMaxBlock);
   const int fewest = ceil_div(row_chunks, at_once < ideal ? kMaxBlock : kMaxBlock / 2);
   int best = std::clamp<int64_t>(std::min<int64_t>(at_once, ideal), std::min(fewest, kMaxChunks),
                                  kMaxChunks);

@@ -90,8 +90,8 @@ struct TileOwner {
   uint32_t sample, group;
 
   __device__ TileOwner(const SetsShape& shape, uint32_t slab)
-      : sample(slab / static_cast<uint32_t>(shape.slabs_per_sample())),
-        group(sample / static_cast<uint32_t>(shape.samples)) {}
+      : sample(shape.slabs_per_sample() == 1 ? slab : slab / static_cast<uint32_t>(shape.before)),
+        group(shape.groups == 1 ? 0 : sample / static_cast<uint32_t>(shape.samples)) {}
 };
 
 // Fills the table with all that is given for the tile's channels.

@@ -46,7 +46,7 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormBackward& norm, co
       terms[0] += tile.entry(kSlope, c);
       terms[1] += tile.entry(kIntercept, c);
     }
-    sum_few_lanes(terms, lanes);
+    sum_shared_task(terms, lanes);
     if (set < sets) sums_to_terms(norm, tile.entry(kRstd, first), terms);
     for (int c = first + member; c < end; c += lanes) {
       tile.entry(kSlope, c) = terms[0];
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kMaxTileBlock)
           sums[0] = fma(g[i], map.from_distance(distance[i], i), sums[0]);
           sums[1] += g[i];
         }
-        sum_few_lanes(sums, tiling.lanes);
+        reduce_lanes<Sum, 1>(sums, tiling.lanes);
         const int64_t index = tile.tile_index * norm.shape.before + tile.position(item);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

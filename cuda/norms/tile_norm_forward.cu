@@ -62,7 +62,8 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
     const Moments<Real> moments = merge_moments<Real>(
         [&](auto visit) {
           for (int i = member; i < parts; i += lanes) {
-            const int part = i % tiling.parts, channel = first + i / tiling.parts;
+            const int nth = tiling.by_parts.quotient(i), part = i - nth * tiling.parts;
+            const int channel = first + nth;
             const auto entry = [&](int field) {
               return peer_value(tile.entry(field, channel), part, tiling.parts);
             };
@@ -70,7 +71,7 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
                    entry(kOwn2)});
           }
         },
-        [&](auto& values) { sum_few_lanes(values, lanes); });
+        [&](auto& values) { sum_shared_task(values, lanes); });
     if (set >= sets) return;
     for (int channel = first + member; channel < first + set_channels; channel += lanes) {
       tile.entry(kRstd, channel) = moments.inverse_deviation(norm.epsilon);
@@ -139,20 +140,21 @@ __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ?
 template <typename Real>
 __global__ void __launch_bounds__(1024)
     merge_sets_kernel(const __grid_constant__ TileNormForward norm, TeamShape shape, Array parts,
-                      int64_t rows) {
+                      int64_t rows, Divisor by_set_channels) {
   const TeamPlace place(shape);
   const int64_t channels = norm.shape.channels, set_channels = norm.shape.set_channels;
   const int64_t first = (int64_t{blockIdx.x} * shape.per_block + place.team) * set_channels;
   const int64_t sample = first / channels;
   const bool exists = sample < norm.shape.groups * norm.shape.samples;
   const Moments<Real>* from = parts.as<Moments<Real>>() + sample * (rows - 1) * channels + first;
-  const uint32_t count = exists ? rows * set_channels : 0, width = set_channels;
+  const uint32_t count = exists ? rows * set_channels : 0;
   Team<Real, false> team(shape, 0);
   const Moments<Real> moments = merge_moments<Real>(
       [&](auto visit) {
 #pragma unroll 4
         for (uint32_t i = place.member; i < count; i += shape.threads) {
-          visit(from[i / width * channels + i % width]);
+          const uint32_t row = by_set_channels.quotient(i);
+          visit(from[row * (channels - set_channels) + i]);
         }
       },
       [&](auto& values) { team.template reduce<Sum>(values); });
@@ -195,7 +197,8 @@ void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream
   const int64_t rows = shape.slabs_per_sample() * tiling.parts;
   const TeamShape team = plan_set_merge(sets, rows * shape.set_channels);
   launch(merge_sets_kernel<typename V::Real>, ceil_div(sets, team.per_block),
-         {team.block_threads()}, stream, norm, team, scratch.parts, rows);
+         {team.block_threads()}, stream, norm, team, scratch.parts, rows,
+         Divisor(shape.set_channels));
   if (norm.y) apply<V>(norm, true, stream);
 }
 

@@ -29,20 +29,10 @@ __device__ __forceinline__ void store_element(Array array, uint32_t index, Real 
   }
 }
 
-// Divides small numbers with a product, which takes a tenth as long.
-struct SmallDivisor {
-  uint32_t value;
-  float reciprocal;
-
-  explicit SmallDivisor(int64_t value) : value(value), reciprocal(1.0f / value) {}
-  // Exact below 2^21.
-  __device__ uint32_t quotient(uint32_t of) const { return (of + 0.5f) * reciprocal; }
-};
-
 struct SmallPlan {
   TeamShape team;
   uint32_t set_size;
-  SmallDivisor sets, samples, run, after;  // A run is a set's elements at one `before`.
+  Divisor sets, samples, run, after;  // A run is a set's elements at one `before`.
 };
 
 // What a thread knows of each of its elements.
@@ -57,16 +47,16 @@ struct Elements {
     const uint32_t before = norm.shape.before, channels = norm.shape.channels;
     sample = plan.sets.quotient(blockIdx.x);
     first_channel =
-        (blockIdx.x - sample * plan.sets.value) * static_cast<uint32_t>(norm.shape.set_channels);
+        (blockIdx.x - sample * plan.sets.value()) * static_cast<uint32_t>(norm.shape.set_channels);
     const uint32_t group = plan.samples.quotient(sample);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       has[i] = threadIdx.x + i * blockDim.x < plan.set_size;
       const uint32_t element = has[i] ? threadIdx.x + i * blockDim.x : 0;
       const uint32_t position = plan.run.quotient(element),
-                     within = element - position * plan.run.value;
+                     within = element - position * plan.run.value();
       index[i] =
-          ((sample * before + position) * channels + first_channel) * plan.after.value + within;
+          ((sample * before + position) * channels + first_channel) * plan.after.value() + within;
       const uint32_t entry =
           norm.shape.parameters_on_before ? position : first_channel + plan.after.quotient(within);
       scale[i] = entry_or<Real>(norm.affine.scale, group, entry, 1);
@@ -155,17 +145,17 @@ bool run_if_small(const Norm& norm, cudaStream_t stream, Pick pick) {
   const int64_t sets = shape.statistics() / shape.set_channels, size = shape.set_size();
   // Blocks of less than a warp would waste most of their threads.
   const int64_t cost = sets * std::max<int64_t>(size, kWarp);
-  if (size > kMaxThreads * kMaxOwn ||
-      cost > std::min(tuned("tile_small", "elements", 1 << 18), 1 << 20))
-    return false;
+  // Elements that lie alone in their sectors cost several times as much.
+  const int most = shape.set_channels * shape.after < 8 ? 1 << 15 : 1 << 18;
+  if (size > kMaxThreads * kMaxOwn || cost > tuned("tile_small", "elements", most)) return false;
   const bool single = size <= kMaxThreads;
   const int threads = round_up(ceil_div(size, single ? 1 : kMaxOwn), kWarp);
   const SmallPlan plan = {{threads, 1, 1, false},
                           static_cast<uint32_t>(size),
-                          SmallDivisor(shape.channels / shape.set_channels),
-                          SmallDivisor(shape.samples),
-                          SmallDivisor(shape.set_channels * shape.after),
-                          SmallDivisor(shape.after)};
+                          Divisor(shape.channels / shape.set_channels),
+                          Divisor(shape.samples),
+                          Divisor(shape.set_channels * shape.after),
+                          Divisor(shape.after)};
   const auto with_real = [&](auto real) {
     return single ? pick(real, std::integral_constant<int, 1>())
                   : pick(real, std::integral_constant<int, kMaxOwn>());
