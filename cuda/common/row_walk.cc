@@ -68,12 +68,13 @@ bool is_better(const Candidate& next, const Candidate& best, WalkNeeds needs) {
 int64_t choose_squads(const Candidate& candidate, WalkNeeds needs) {
   const auto [groups, rows, width] = candidate.walk.shape;
   // Blocks that start in order keep the accesses in flight close together, which is worth 3% on
-  // an H100. Large blocks and ragged rows lose more than that in starting.
-  const bool restarts = needs.short_walks && candidate.walk.team.blocks == 1 &&
-                        candidate.walk.team.threads <= 128 && width % needs.chunk == 0;
+  // an H100. So teams take only as many rows as pay for their start. Ragged rows never do.
+  const bool small = candidate.walk.team.blocks == 1 && candidate.walk.team.threads <= 128;
+  const int rows_each = small ? needs.small_team_rows : needs.large_team_rows;
   const int64_t steps = groups * rows / candidate.resident_rows();
+  const bool restarts = rows_each > 0 && width % needs.chunk == 0;
   const int waves =
-      tuned(needs.name, "waves", restarts ? std::clamp<int64_t>(steps / 4, 1, 64) : 1);
+      tuned(needs.name, "waves", restarts ? std::clamp<int64_t>(steps / rows_each, 1, 64) : 1);
   const int64_t wanted = candidate.resident_squads * waves;
   int64_t squads = wanted / groups;
   // Groups that do not divide the GPU evenly leave part of it idle. Several waves even that out.

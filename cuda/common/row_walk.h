@@ -16,7 +16,7 @@ struct RowsShape {
 };
 
 // Rows in a thread's prefetch ring. Deeper rings measured no faster.
-__host__ __device__ constexpr int walk_stages(int chunks) { return chunks >= 4 ? 2 : 3; }
+__host__ __device__ constexpr int walk_stages(int chunks) { return chunks > 4 ? 2 : 3; }
 
 // One instance of a kernel that walks.
 struct WalkVariant {
@@ -31,7 +31,9 @@ struct WalkNeeds {
   int arrays;         // Arrays prefetched for each row.
   bool reduces_rows;  // If not, clusters are of no use.
   bool sums_columns;
-  bool short_walks;  // Whether a team starts cheaply enough to be worth only a few rows.
+  // Rows that pay for starting a team of up to 128 threads, and a larger one. 0 starts only one
+  // wave.
+  int small_team_rows, large_team_rows;
 };
 
 struct Walk {

@@ -95,7 +95,8 @@ void run(const RowNormForward& norm, Array parts, cudaStream_t stream) {
                      .chunk = F::kChunk,
                      .arrays = norm.residual ? 2 : 1,
                      .reduces_rows = true,
-                     .short_walks = true};
+                     .small_team_rows = 4,
+                     .large_team_rows = norm.plain() ? 20 : 0};
   Walk walk;
   if constexpr (F::kChunk == 2) {
     walk = plan_walk(norm.shape, needs, {variant<F, 8>()});
