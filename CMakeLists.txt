@@ -6,7 +6,9 @@ include(cmake/Toolchain.cmake)
 select_cuda_compiler()
 select_cuda_architectures()
 enable_language(CUDA)
-find_package(nanobind CONFIG REQUIRED)
+# By path, or an older nanobind elsewhere could win over the build requirement.
+find_python_package(nanobind NANOBIND_DIR)
+find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
 
 find_python_package(jaxlib JAXLIB_DIR)
 if(NOT JAXLIB_DIR)

@@ -1,10 +1,8 @@
 """Times jax_norms beside the copy rate and XLA, and beside torch.compile and Liger on request."""
 
 import argparse
-import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need memory too.
@@ -13,7 +11,6 @@ import jax
 
 from benchmarks import report, timing, workloads
 
-DOCS_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SMALL_BYTES = 2**26  # Less than this may stay in the L2 cache, so the floor does not apply.
 
 
@@ -64,24 +61,15 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["*"], help=workloads.SELECTION_HELP)
     parser.add_argument("--peers", nargs="+", default=[], choices=report.PEERS)
     parser.add_argument("--kernels", action="store_true", help="print each kernel's time")
-    parser.add_argument("--json", type=Path, help="write the results to this file")
-    parser.add_argument("--load", type=Path, help="read results from this file; time nothing")
-    parser.add_argument("--docs", action="store_true", help="rewrite the tables in the docs")
+    report.add_output_options(parser)
     options = parser.parse_args()
     try:
         selected = workloads.select(options.workloads)
     except ValueError as error:
         parser.error(str(error))
-
-    if options.load:
-        results = json.loads(options.load.read_text())
-    else:
-        results = _run(selected, options.peers, options.kernels)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
-    if options.docs:
-        report.replace_section(DOCS_PAGE, "ops", report.markdown(results))
-    print(report.markdown(results))
+    report.publish(
+        options, lambda: _run(selected, options.peers, options.kernels), "ops", report.markdown
+    )
 
 
 if __name__ == "__main__":

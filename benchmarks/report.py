@@ -1,10 +1,13 @@
 """Turns the benchmark's JSON into the tables in the docs."""
 
+import argparse
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+DOCS_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 DIRECTIONS = {"forward": "Forward", "with_backward": "Forward and backward"}
 PEERS = {"torch": "torch.compile", "liger": "Liger"}
 SMALL_TARGET = 1.10  # Times XLA.
@@ -63,6 +66,58 @@ def markdown(results: dict[str, Any]) -> str:
     if small:
         parts += ["### Small inputs", _against_xla(small)]
     return "\n\n".join(parts)
+
+
+def steps_markdown(results: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        ours, xla = row["ours"], row["xla"]
+        speed_up = xla["ms"] / ours["ms"]
+        return [
+            row["name"],
+            f"{ours['ms']:.1f}",
+            f"{xla['ms']:.1f}",
+            f"{speed_up:.2f}" + (" (missed)" if speed_up < row["speed_up"] else ""),
+            f"{row['speed_up']:.2f}",
+            f"{ours['gib']:.2f}",
+            f"{xla['gib']:.2f}",
+            judged(ours["gib"] / xla["gib"], row["memory_share"]),
+            f"{row['memory_share']:.3g}",
+            f"{row['gradient_difference']:.1e}",
+        ]
+
+    header = [
+        "Model",
+        "ms",
+        "XLA",
+        "Speed-up",
+        "Target",
+        "GiB",
+        "XLA",
+        "Share",
+        "Target",
+        "Gradient difference",
+    ]
+    return f"{results['device']}, JAX {results['jax']}.\n\n{table(header, map(line, results['models']))}"
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, help="write the results to this file")
+    parser.add_argument("--load", type=Path, help="read results from this file; time nothing")
+    parser.add_argument("--docs", action="store_true", help="rewrite the tables in the docs")
+
+
+def publish(
+    options: argparse.Namespace,
+    measure: Callable[[], dict[str, Any]],
+    section: str,
+    render: Callable[[dict[str, Any]], str],
+) -> None:
+    results = json.loads(options.load.read_text()) if options.load else measure()
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    if options.docs:
+        replace_section(DOCS_PAGE, section, render(results))
+    print(render(results))
 
 
 def replace_section(page: Path, name: str, text: str) -> None:

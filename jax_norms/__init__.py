@@ -1,6 +1,7 @@
 """Fast normalization and loss kernels for JAX."""
 
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
+from jax_norms._src.losses.linear_cross_entropy import linear_cross_entropy
 from jax_norms._src.losses.pointwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -34,6 +35,7 @@ __all__ = [
     "instance_norm",
     "l1_loss",
     "layer_norm",
+    "linear_cross_entropy",
     "masked_cross_entropy",
     "mse_loss",
     "rms_norm",

@@ -72,6 +72,18 @@ def _masked_cross_entropy(logits, labels, implementation):
     return jax_norms.masked_cross_entropy(logits, labels, mask, implementation=implementation)
 
 
+def _linear_arguments(seed, rows, width):
+    hidden, labels, _ = _class_arguments(seed, rows, width)
+    return hidden, normal((width, width + 5), seed=seed, deviation=width**-0.5), labels
+
+
+def _linear_cross_entropy(hidden, kernel, labels, implementation):
+    options = {"bias": kernel[0], "ignore_index": 1, "chunk_size": 6, "precision": "highest"}
+    return jax_norms.linear_cross_entropy(
+        hidden, kernel, labels, implementation=implementation, **options
+    )
+
+
 def _channels_first_arguments(seed, rows, width):
     return normal((rows, 6, width), seed=seed), *(normal((6,), seed=seed + i) for i in (50, 99))
 
@@ -115,6 +127,9 @@ CASES = {
     ),
     "masked_cross_entropy": Case(
         _masked_cross_entropy, lambda *a: _class_arguments(*a)[:2], (True, True), calls=(1, 1)
+    ),
+    "linear_cross_entropy": Case(
+        _linear_cross_entropy, _linear_arguments, (True, False, True), calls=(1, 1)
     ),
     "channel_norm": Case(jax_norms.channel_norm, _channels_first_arguments, NORM_BATCHED),
     "group_norm": Case(

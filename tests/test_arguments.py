@@ -66,6 +66,16 @@ ERRORS = {
         {"x": X, "residual": X},
         [({"residual": X[0]}, ValueError, r"residual must have shape \(4, 6\)")],
     ),
+    "linear_cross_entropy": (
+        {"hidden": X, "kernel": X.T, "labels": LABELS},
+        [
+            *CROSS_ENTROPY_ERRORS,
+            ({"kernel": X}, ValueError, r"kernel must have shape \(6, classes\)"),
+            ({"bias": X[0]}, ValueError, r"bias must have shape \(4,\)"),
+            ({"chunk_size": 0}, ValueError, "chunk_size must be positive"),
+            ({"precision": "best"}, ValueError, "precision must be one that"),
+        ],
+    ),
     "channel_norm": (
         {"x": X},
         [

@@ -91,7 +91,10 @@ def test_vmap_is_never_a_loop(case, in_axes, native):
     gradient = jax.vmap(case.value_and_grad("cuda"), in_axes)
     assert len(custom_calls(jax.vmap(case.function("cuda"), in_axes), *arguments)) == case.calls[0]
     assert len(custom_calls(gradient, *arguments)) == case.calls[1]
-    assert "stablehlo.while" not in lowered_for_cuda(gradient, *arguments)
+    unmapped = lowered_for_cuda(case.value_and_grad("cuda"), *case.arguments())
+    assert lowered_for_cuda(gradient, *arguments).count("stablehlo.while") == unmapped.count(
+        "stablehlo.while"
+    )
 
 
 @every_case

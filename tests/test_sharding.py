@@ -20,11 +20,14 @@ from jax_norms._src.core import kernel, partitioning, primitive
 @pytest.fixture
 def launched_shapes(monkeypatch):
     """Turns the partitioning on, and records the main operand that each device is given."""
-    shapes = []
+    shapes, portable_launch = [], kernel.Call.launch
 
     def launch(call, *operands):
-        shapes.append(operands[0].shape)
-        return call.reference(*operands)
+        if operands[0].ndim > 2:  # Not a chunk of the logits inside linear_cross_entropy.
+            shapes.append(operands[0].shape)
+        return (
+            portable_launch(call, *operands) if call.kernel.portable else call.reference(*operands)
+        )
 
     monkeypatch.setattr(kernel.Call, "launch", launch)
     monkeypatch.setattr(primitive, "_function_elsewhere", partitioning.partitioned)

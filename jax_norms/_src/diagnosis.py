@@ -76,6 +76,10 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
         "add_rms_norm": ((x, targets, scale), {}),
         "cross_entropy": ((x,), {"labels": labels}),
         "masked_cross_entropy": ((x,), {"labels": labels, "mask": mask}),
+        "linear_cross_entropy": (
+            (x, normal(264, 264) / 16),
+            {"labels": labels, "precision": "highest"},
+        ),
         "channel_norm": ((x, normal(33), normal(33)), {"activation": "relu"}),
         "group_norm": ((x, scale, bias), {"num_groups": 8, "activation": "silu"}),
         "instance_norm": ((x, normal(33), normal(33)), {"channel_axis": 1}),

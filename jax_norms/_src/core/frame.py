@@ -54,6 +54,13 @@ class Frame:
             size if role in dims else 1 for role, size in zip(self.roles, full, strict=True)
         )
 
+    def spread_shape(self, shape: Shape, dims: Dims, main: Shape) -> Shape:
+        """`shape`, broadcast along `dims` to the main operand, which may lack some of them."""
+        return tuple(
+            own if full == 1 else full
+            for own, full in zip(shape, self.shape_of(dims, main), strict=True)
+        )
+
     def insert(self, axis: int, role: str) -> "Frame":
         return Frame((*self.roles[:axis], role, *self.roles[axis:]))
 

@@ -22,7 +22,7 @@ class Kernel:
 
     Attributes:
       name: The primitive's name.
-      operands: What each operand spans. The first spans the whole frame; others may be absent.
+      operands: What each operand spans. The first sets the groups and rows; others may be absent.
         One that does not span rows is a parameter, and may have size 1 on axes of groups.
       results: What each result spans. One that does not span rows is a sum over them.
       whole: Roles that one device must hold entirely.
@@ -32,6 +32,7 @@ class Kernel:
         axis for each role, and only the results that are needed have a type.
       on_shards: `(call, shards, mesh axes of each role) -> results`, for a kernel whose shards do
         not combine by adding the results that lack a sharded axis.
+      portable: Whether `launch` is JAX code that also runs off CUDA, in place of the reference.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Kernel:
     on_shards: (
         Callable[["Call", Sequence[jax.Array], Mapping[str, tuple[str, ...]]], Arrays] | None
     ) = None
+    portable: bool = False
 
     @property
     def main(self) -> str:
@@ -108,7 +110,7 @@ def _spread_unless_shared(frame: Frame, array: jax.Array, dims: Dims, full: Shap
     """Kernels take one parameter for all groups, or one for each."""
     if ROWS in dims or frame.size(array.shape, GROUPS) == 1:
         return array
-    return jnp.broadcast_to(array, frame.shape_of(dims, full))
+    return jnp.broadcast_to(array, frame.spread_shape(array.shape, dims, full))
 
 
 # Under jit, the many rules that need the reference share one trace of it.

@@ -1,5 +1,6 @@
 """The JAX primitive of a kernel, with the rules that all kernels share."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -116,7 +117,16 @@ def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) 
 
 def _function_elsewhere(ctx: mlir.LoweringRuleContext, call: Call) -> partitioning.Function:
     """XLA partitions the reference itself. Tests replace this, to run our partitioning on CPUs."""
+    if call.kernel.portable and _has_work(ctx):
+        with contextlib.suppress(partitioning.CannotPartitionError):
+            return partitioning.partitioned(ctx, call)
     return call.reference
+
+
+def _has_work(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the main operand has a static shape that is not empty."""
+    main: Any = ctx.avals_in[0]
+    return isinstance(main.size, int) and main.size > 0
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
@@ -125,7 +135,7 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -
     if not all(isinstance(size, int) for size in main.shape):
         problem = "the kernels need static shapes, and this export has symbolic ones"
     function: partitioning.Function = call.reference
-    if problem is None and main.size > 0:  # An empty batch leaves nothing for a kernel to do.
+    if (problem is None or call.kernel.portable) and _has_work(ctx):
         try:
             function = partitioning.partitioned(ctx, call)
         except partitioning.CannotPartitionError as error:

@@ -27,6 +27,8 @@ class LossOptions:
     label_smoothing: float
     z_loss: float
     softcap: float | None
+    # Whether the gradient takes the place of the logits. XLA copies logits that are still needed.
+    overwrites_logits: bool = False
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -113,7 +115,8 @@ def _call(
     groups, rows, classes, inner = operands[0].shape
     # The kernel for a middle axis has a thread for every 4 positions, which steps through classes.
     if inner == 1 or (inner % 4 == 0 and (classes <= 64 or rows * inner >= 2**16)):
-        return call_target(target, operands, results, **options.attributes)
+        aliases = {0: 0} if options.overwrites_logits and results["d_logits"] is not None else {}
+        return call_target(target, operands, results, aliases=aliases, **options.attributes)
 
     def moved_shape(rank: int) -> tuple[int, ...]:
         return (groups, rows * inner, *[classes] * (rank == 4), 1)
@@ -127,7 +130,9 @@ def _call(
 
     types = jax.tree.map(lambda t: t.update(shape=moved_shape(t.ndim)), list(results.values()))
     moved_results = dict(zip(results, types, strict=True))
-    outputs = call_target(target, jax.tree.map(move, operands), moved_results, **options.attributes)
+    outputs = call_target(
+        target, jax.tree.map(move, operands), moved_results, aliases={}, **options.attributes
+    )
     return jax.tree.map(restore, outputs)
 
 

@@ -39,7 +39,7 @@ class Targets:
     ) -> "Targets":
         def per_row(name: str, value: ArrayLike) -> Any:
             array = check.exact_array(name, value)
-            check.shaped(name, array, rows, "one entry for each row of logits")
+            check.shaped(name, array, rows, "one entry for each row")
             return array
 
         reduction = check.choice("reduction", reduction, REDUCTIONS)

@@ -1,0 +1,184 @@
+"""The output layer and its loss, a chunk of tokens at a time: XLA's products around our kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.kernel import Arrays, Kernel, Types
+from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.core.primitive import bind
+from jax_norms._src.losses.cross_entropy_kernels import CLASSES, CROSS_ENTROPY, LossOptions
+
+WIDTH = "width"
+
+_PER_TOKEN = (GROUPS, ROWS)
+_INPUTS = {
+    "hidden": (GROUPS, ROWS, WIDTH),
+    "kernel": (GROUPS, WIDTH, CLASSES),
+    "bias": (GROUPS, CLASSES),
+}
+_OPERANDS = {**_INPUTS, **dict.fromkeys(("labels", "selected", "d_loss"), _PER_TOKEN)}
+_GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}
+_CHUNK_FRAME = Frame((ROWS, CLASSES))
+
+# Each chunk reads and writes the whole float32 gradient of the kernel, so chunks should be large.
+_CHUNK_LOGITS = 2**28
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearOptions:
+    loss: LossOptions
+    chunk_size: int | None
+    precision: Any
+
+    def tokens_per_chunk(self, tokens: int) -> int:
+        if self.chunk_size is not None:
+            return max(min(self.chunk_size, tokens), 1)
+        chunks = max(-(-tokens // max(_CHUNK_LOGITS // self.loss.classes, 256)), 1)
+        return max(-(-tokens // chunks), 1)
+
+
+def _selected_rows(hidden: jax.Array, selected: jax.Array | None) -> jax.Array:
+    """An excluded row's zero gradient would still carry a NaN in it into that of the kernel."""
+    return hidden if selected is None else jnp.where(selected, hidden, 0)
+
+
+def _logits(
+    options: LinearOptions, hidden: jax.Array, kernel: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    logits = jnp.matmul(hidden, kernel.astype(hidden.dtype), precision=options.precision)
+    return logits if bias is None else logits + bias.astype(hidden.dtype)
+
+
+def _row_losses(
+    frame: Frame,
+    options: LinearOptions,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    **targets: jax.Array,
+) -> jax.Array:
+    """The frame has width and classes last, but for the axes that `vmap` adds."""
+    axes = frame.axes(WIDTH, CLASSES)
+    hidden, kernel, bias, targets = jax.tree.map(
+        lambda x: jnp.moveaxis(x, axes, (-2, -1)), (hidden, kernel, bias, targets)
+    )
+    logits = _logits(options, _selected_rows(hidden, targets.get("selected")).mT, kernel, bias)
+    logits_frame = Frame((*[ROWS] * (logits.ndim - 1), CLASSES))
+    loss = CROSS_ENTROPY(logits_frame, options.loss, "xla", logits=logits, **targets)["loss"]
+    return jnp.moveaxis(loss, (-2, -1), axes)
+
+
+def _reference(
+    frame: Frame, options: LinearOptions, d_loss: jax.Array | None = None, **operands: jax.Array
+) -> Arrays:
+    """All tokens at once. It runs only for second derivatives."""
+    inputs = {name: operands.pop(name) for name in _INPUTS if name in operands}
+    losses = functools.partial(_row_losses, frame, options, **operands)
+    gradients = {} if d_loss is None else pull_back(losses, d_loss, **inputs)
+    return {"loss": losses(**inputs), **gradients}
+
+
+def _over_chunks(
+    options: LinearOptions,
+    step: Callable[[Any, Arrays], tuple[Any, Arrays]],
+    carry: Any,
+    tokens: Arrays,
+) -> tuple[Any, Arrays]:
+    """`lax.scan` over chunks of the first axis, of which the last may be short."""
+    count = len(tokens["hidden"])
+    size = options.tokens_per_chunk(count)
+    whole = count // size * size
+    chunks = jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), tokens)
+    carry, stacked = jax.lax.scan(step, carry, chunks)
+    results = jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), stacked)
+    if whole < count:
+        carry, rest = step(carry, jax.tree.map(lambda x: x[whole:], tokens))
+        results = jax.tree.map(lambda *parts: jnp.concatenate(parts), results, rest)
+    return carry, results
+
+
+def losses_in_plain_jax(
+    options: LinearOptions, kernel: jax.Array, bias: jax.Array | None, tokens: Arrays
+) -> jax.Array:
+    """Each token's loss, for `implementation="xla"`. Its gradient computes the logits again."""
+    compute = compute_dtype(tokens["hidden"].dtype)
+    kernel = kernel.astype(compute)  # The scan adds up its gradient in this dtype.
+    bias = None if bias is None else bias.astype(compute)[None]
+
+    @jax.checkpoint
+    def step(_: None, chunk: Arrays) -> tuple[None, Arrays]:
+        targets = {name: x[:, None] for name, x in chunk.items() if name != "hidden"}
+        logits = _logits(
+            options, _selected_rows(chunk["hidden"], targets.get("selected")), kernel, bias
+        )
+        return None, CROSS_ENTROPY(_CHUNK_FRAME, options.loss, "xla", logits=logits, **targets)
+
+    return _over_chunks(options, step, None, tokens)[1]["loss"][:, 0]
+
+
+def _run_group(options: LinearOptions, wanted: Collection[str], operands: Arrays) -> Arrays:
+    tokens = {name: x for name, x in operands.items() if ROWS in _OPERANDS[name]}
+    dtype = tokens["hidden"].dtype
+    compute = compute_dtype(dtype)
+    kernel, bias = (
+        operands["kernel"].astype(dtype),
+        operands["bias"][None] if "bias" in operands else None,
+    )
+    needed = {"d_logits" if name in _GRADIENTS else name for name in wanted}
+    loss_options = dataclasses.replace(options.loss, overwrites_logits=True)
+    product = functools.partial(jnp.matmul, precision=options.precision)
+
+    def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
+        targets = {name: x[:, None] for name, x in chunk.items() if name != "hidden"}
+        hidden = _selected_rows(chunk["hidden"], targets.get("selected"))
+        targets["logits"] = _logits(options, hidden, kernel, bias)
+        results = bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss_options, None, targets, needed)
+        per_token, sums = {}, dict(sums)
+        if "loss" in wanted:
+            per_token["loss"] = results["loss"][:, 0]
+        if "d_hidden" in wanted:
+            per_token["d_hidden"] = product(results["d_logits"], kernel.T)
+        if "d_kernel" in wanted:
+            sums["d_kernel"] += product(
+                hidden.T, results["d_logits"], preferred_element_type=compute
+            )
+        if "d_bias" in wanted:
+            sums["d_bias"] += results["d_logits"].sum(0, compute)
+        return sums, per_token
+
+    zeros = {
+        f"d_{n}": jnp.zeros_like(operands[n], compute)
+        for n in ("kernel", "bias")
+        if f"d_{n}" in wanted
+    }
+    sums, per_token = _over_chunks(options, step, zeros, tokens)
+    return sums | per_token
+
+
+def _launch(options: LinearOptions, operands: Arrays, types: Types) -> Arrays:
+    run = functools.partial(_run_group, options, types)
+    first = {name: x[0] for name, x in operands.items()}
+    if len(operands["hidden"]) == 1:
+        results = {name: x[None] for name, x in run(first).items()}
+    else:
+        axes = {name: 0 if len(x) > 1 else None for name, x in operands.items()}
+        results = jax.vmap(run, [axes])(first | {n: x for n, x in operands.items() if len(x) > 1})
+    return {name: x.astype(types[name].dtype) for name, x in results.items()}
+
+
+def _kernel(name: str, results: dict[str, tuple[str, ...]]) -> Kernel:
+    return Kernel(name, _OPERANDS, results, (WIDTH, CLASSES), _reference, _launch, portable=True)
+
+
+LINEAR_CROSS_ENTROPY = Op(
+    forward=_kernel("linear_cross_entropy_forward", {"loss": _PER_TOKEN, **_GRADIENTS}),
+    backward=_kernel("linear_cross_entropy_backward", _GRADIENTS),
+    outputs=("loss",),
+)
