@@ -45,6 +45,7 @@ def _run(selected: list[workloads.Workload], peers: Sequence[str], kernels: bool
     programs = timing.compile_all(selected, ("ours", "xla"))
     rate = timing.copy_rate()
     rows = [_measure(compiled, rate, kernels) for compiled in programs]
+    timing.release_profiler()
     for row, compiled in zip(rows, programs, strict=True):
         if peers and not row["small"]:
             _add_peers(row, compiled, peers)

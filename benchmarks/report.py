@@ -97,7 +97,8 @@ def steps_markdown(results: dict[str, Any]) -> str:
         "Target",
         "Gradient difference",
     ]
-    return f"{results['device']}, JAX {results['jax']}.\n\n{table(header, map(line, results['models']))}"
+    rows = table(header, map(line, results["models"]))
+    return f"{results['device']}, JAX {results['jax']}.\n\n{rows}"
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:

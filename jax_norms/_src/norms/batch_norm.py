@@ -8,7 +8,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_norms._src.core import sharding
-from jax_norms._src.core.arguments import Arguments, ArrayLike
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel
 from jax_norms._src.core.primitive import bind
@@ -135,6 +135,8 @@ def _train(
     dtype = options.affine.dtype
     operands, affine = channel_operands(x, vectors, axis, options.affine)
     frame, options = Frame.around(x.ndim, [axis], CHANNELS), ApplyOptions(options.epsilon, affine)
+    if implementation == "xla":  # Widened once, so that its two gradients add before they round.
+        operands["x"] = operands["x"].astype(compute_dtype(operands["x"].dtype))
     if axis_name is None and implementation != "xla":
         y, mean, var = _fused_training(frame, options, implementation, operands)
     else:

@@ -14,6 +14,7 @@ from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Affine
 from jax_norms._src.norms.channels import CHANNELS
+from jax_norms._src.norms.statistics import as_pivot
 
 _DATA = (GROUPS, ROWS, CHANNELS, INNER)
 _VECTOR = (GROUPS, CHANNELS)
@@ -44,7 +45,7 @@ def batch_count(frame: Frame, x: jax.Array) -> Any:
 
 def merge_moments(moments: Arrays, axis_name: Hashable) -> Arrays:
     """The moments of equal parts of a batch that lie along a named axis, as one."""
-    pivot = jax.lax.pmean(jax.lax.stop_gradient(moments["pivot"]), axis_name)
+    pivot = as_pivot(jax.lax.pmean(moments["pivot"], axis_name))
     distance = (moments["pivot"] - pivot) + moments["offset"]
     offset = jax.lax.pmean(distance, axis_name)
     var = jax.lax.pmean(moments["var"] + jnp.square(distance - offset), axis_name)
@@ -56,7 +57,7 @@ def _moments_reference(frame: Frame, _: None, x: jax.Array) -> Arrays:
         return jnp.sum(values, frame.axes(ROWS, INNER), keepdims=True) / batch_count(frame, x)
 
     wide = x.astype(compute_dtype(x.dtype))
-    pivot = jax.lax.stop_gradient(mean(wide))
+    pivot = as_pivot(mean(wide))
     offset = mean(wide - pivot)
     return {"pivot": pivot, "offset": offset, "var": mean(jnp.square((wide - pivot) - offset))}
 

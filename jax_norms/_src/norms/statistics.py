@@ -13,9 +13,19 @@ would cost more than the spread of the data.
 """
 
 
+def as_pivot(mean: jax.Array) -> jax.Array:
+    """A constant near `mean` that has the same value wherever it is used.
+
+    Dropping a bit forces a rounding. Otherwise XLA may fuse the mean's last product into one
+    subtraction and not into another.
+    """
+    info = jnp.finfo(mean.dtype)
+    return jax.lax.reduce_precision(jax.lax.stop_gradient(mean), info.nexp, info.nmant - 1)
+
+
 def center(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, Arrays]:
     """`x` less its mean, and the two parts of that mean."""
-    pivot = jax.lax.stop_gradient(jnp.mean(x, axes, keepdims=True))
+    pivot = as_pivot(jnp.mean(x, axes, keepdims=True))
     shifted = x - pivot
     offset = jnp.mean(shifted, axes, keepdims=True)
     return shifted - offset, {"pivot": pivot, "offset": offset}
