@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,6 @@ def _run(selected: list[workloads.Workload], peers: Sequence[str], kernels: bool
     programs = timing.compile_all(selected, ("ours", "xla"))
     rate = timing.copy_rate()
     rows = [_measure(compiled, rate, kernels) for compiled in programs]
-    timing.release_profiler()
     for row, compiled in zip(rows, programs, strict=True):
         if peers and not row["small"]:
             _add_peers(row, compiled, peers)
@@ -71,6 +71,10 @@ def main() -> None:
     report.publish(
         options, lambda: _run(selected, options.peers, options.kernels), "ops", report.markdown
     )
+    if options.peers:
+        # A process that has used both JAX's profiler and PyTorch's hangs in a normal exit.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

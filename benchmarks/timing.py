@@ -36,11 +36,6 @@ def microseconds(function: Any, *arguments: Any, repeats: int = REPEATS) -> floa
     return sum(time for _, time in kernel_times(function, *arguments, repeats=repeats))
 
 
-def release_profiler() -> None:
-    """Detaches CUPTI from the process, so that another profiler can attach it."""
-    profiler.Cupti(finalize=True).measure(jnp.negative)(jnp.zeros(1))
-
-
 def copy_rate() -> float:
     """Bytes read and written each microsecond by XLA's elementwise kernel on 256 MiB."""
     x = jax.jit(normal, static_argnums=(0, 1))(0, (2**26,))
