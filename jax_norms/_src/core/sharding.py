@@ -27,7 +27,7 @@ def spec_for(layout: Sequence[MeshAxes], shape: Shape, full: Shape) -> Partition
 
 
 def broadcast_like(array: jax.Array, main: jax.Array, frame: Frame, dims: Dims) -> jax.Array:
-    """Broadcasts `array` to span `dims` of the frame that `main` fills, and shards it alike."""
+    """Broadcasts `array` to span `dims` as far as `main` does, and shards it alike."""
     shape = frame.spread_shape(array.shape, dims, main.shape)
     if array.shape == shape:
         return array

@@ -130,9 +130,7 @@ def _call(
 
     types = jax.tree.map(lambda t: t.update(shape=moved_shape(t.ndim)), list(results.values()))
     moved_results = dict(zip(results, types, strict=True))
-    outputs = call_target(
-        target, jax.tree.map(move, operands), moved_results, aliases={}, **options.attributes
-    )
+    outputs = call_target(target, jax.tree.map(move, operands), moved_results, **options.attributes)
     return jax.tree.map(restore, outputs)
 
 

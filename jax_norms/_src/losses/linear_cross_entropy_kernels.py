@@ -78,7 +78,7 @@ def _row_losses(
 def _reference(
     frame: Frame, options: LinearOptions, d_loss: jax.Array | None = None, **operands: jax.Array
 ) -> Arrays:
-    """All tokens at once. It runs only for second derivatives."""
+    """All tokens at once. It runs for second derivatives, and where chunks cannot be formed."""
     inputs = {name: operands.pop(name) for name in _INPUTS if name in operands}
     losses = functools.partial(_row_losses, frame, options, **operands)
     gradients = {} if d_loss is None else pull_back(losses, d_loss, **inputs)
@@ -104,6 +104,15 @@ def _over_chunks(
     return carry, results
 
 
+def _chunk_operands(
+    options: LinearOptions, chunk: Arrays, kernel: jax.Array, bias: jax.Array | None
+) -> tuple[jax.Array, Arrays]:
+    """The chunk's selected rows of `hidden`, and the operands of its cross-entropy."""
+    targets = {name: x[:, None] for name, x in chunk.items() if name != "hidden"}
+    hidden = _selected_rows(chunk["hidden"], targets.get("selected"))
+    return hidden, targets | {"logits": _logits(options, hidden, kernel, bias)}
+
+
 def losses_in_plain_jax(
     options: LinearOptions, kernel: jax.Array, bias: jax.Array | None, tokens: Arrays
 ) -> jax.Array:
@@ -114,11 +123,8 @@ def losses_in_plain_jax(
 
     @jax.checkpoint
     def step(_: None, chunk: Arrays) -> tuple[None, Arrays]:
-        targets = {name: x[:, None] for name, x in chunk.items() if name != "hidden"}
-        logits = _logits(
-            options, _selected_rows(chunk["hidden"], targets.get("selected")), kernel, bias
-        )
-        return None, CROSS_ENTROPY(_CHUNK_FRAME, options.loss, "xla", logits=logits, **targets)
+        operands = _chunk_operands(options, chunk, kernel, bias)[1]
+        return None, CROSS_ENTROPY(_CHUNK_FRAME, options.loss, "xla", **operands)
 
     return _over_chunks(options, step, None, tokens)[1]["loss"][:, 0]
 
@@ -136,10 +142,8 @@ def _run_group(options: LinearOptions, wanted: Collection[str], operands: Arrays
     product = functools.partial(jnp.matmul, precision=options.precision)
 
     def step(sums: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
-        targets = {name: x[:, None] for name, x in chunk.items() if name != "hidden"}
-        hidden = _selected_rows(chunk["hidden"], targets.get("selected"))
-        targets["logits"] = _logits(options, hidden, kernel, bias)
-        results = bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss_options, None, targets, needed)
+        hidden, given = _chunk_operands(options, chunk, kernel, bias)
+        results = bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss_options, None, given, needed)
         per_token, sums = {}, dict(sums)
         if "loss" in wanted:
             per_token["loss"] = results["loss"][:, 0]
