@@ -12,19 +12,28 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxOwn = 4;
 constexpr int kFewestBlocks = 32;  // Below this, more blocks beat fewer accesses.
 
-// An element's bits, for `widen`. That waits for the load, so it comes when all are under way.
+// An element on its way from memory. `value` waits for it, so that comes when all are under way.
+// Loads of the two widths into one register would wait for each other too.
 template <typename Real>
-__device__ __forceinline__ Real load_bits(Array array, uint32_t index) {
-  if (sizeof(Real) == 8 || array.dtype == DType::kFloat32) return array.as<Real>()[index];
-  return __uint_as_float(array.as<uint16_t>()[index]);
-}
+struct Loading {
+  Real wide = 0;
+  uint16_t narrow = 0;
 
-template <typename Real>
-__device__ __forceinline__ Real widen(Array array, Real bits) {
-  if (sizeof(Real) == 8 || array.dtype == DType::kFloat32) return bits;
-  return array.dtype == DType::kBFloat16 ? __uint_as_float(__float_as_uint(bits) << 16)
-                                         : __half2float(__ushort_as_half(__float_as_uint(bits)));
-}
+  __device__ __forceinline__ void start(Array array, uint32_t index) {
+    if (is_wide(array)) wide = array.as<Real>()[index];
+    if (!is_wide(array)) narrow = array.as<uint16_t>()[index];
+  }
+
+  __device__ __forceinline__ Real value(Array array) const {
+    if (is_wide(array)) return wide;
+    return array.dtype == DType::kBFloat16 ? __uint_as_float(narrow << 16)
+                                           : __half2float(__ushort_as_half(narrow));
+  }
+
+  __device__ static bool is_wide(Array array) {
+    return sizeof(Real) == 8 || array.dtype == DType::kFloat32;
+  }
+};
 
 template <typename Real>
 __device__ __forceinline__ void store_element(Array array, uint32_t index, Real value) {
@@ -50,8 +59,8 @@ struct Elements {
   uint32_t sample, first_channel;
   uint32_t index[kOwn];
   bool has[kOwn];
-  Real x[kOwn];  // Its bits, at first.
-  Real scale[kOwn], bias[kOwn];
+  Loading<Real> loading[kOwn];  // Until it is `x`.
+  Real x[kOwn], scale[kOwn], bias[kOwn];
 
   __device__ __forceinline__ Elements(const TileNorm& norm, const SmallPlan& plan) {
     const uint32_t before = norm.shape.before, channels = norm.shape.channels;
@@ -76,18 +85,19 @@ struct Elements {
       bias[i] = entry_or<Real>(norm.affine.bias, group, entry, 0);
     }
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) x[i] = load_bits<Real>(norm.x, index[i]);
+    for (int i = 0; i < kOwn; ++i) loading[i].start(norm.x, index[i]);
   }
 
   // Loads the cotangent of the activation's input, normalizes `x`, and returns the set's rstd.
   __device__ __forceinline__ Real load_gradients(const TileNormBackward& norm, Real (&g)[kOwn]) {
+    Loading<Real> d_y[kOwn];
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) g[i] = load_bits<Real>(norm.d_y, index[i]);
+    for (int i = 0; i < kOwn; ++i) d_y[i].start(norm.d_y, index[i]);
     const ChannelStatistics<Real> statistics = given_statistics<Real>(norm, sample, first_channel);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      g[i] = widen(norm.d_y, g[i]);
-      x[i] = statistics.normalize(widen(norm.x, x[i]));
+      g[i] = d_y[i].value(norm.d_y);
+      x[i] = statistics.normalize(loading[i].value(norm.x));
     }
     backpropagate(norm.affine.activation, g, [&](int i) { return fma(x[i], scale[i], bias[i]); });
     return statistics.rstd;
@@ -102,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Elements<Real, kOwn> own(norm, plan);
   if (!kMeasures) statistics = given_statistics<Real>(norm, own.sample, own.first_channel);
 #pragma unroll
-  for (Real& x : own.x) x = widen(norm.x, x);
+  for (int i = 0; i < kOwn; ++i) own.x[i] = own.loading[i].value(norm.x);
   if constexpr (kMeasures) {
     InterleavedTeams<Real> teams(plan.set_bits);
     const Moments<Real> moments = merge_moments<Real>(
@@ -175,8 +185,11 @@ __device__ __forceinline__ void sum_position(const SmallPlan& plan, const TileNo
       const ChannelStatistics<Real> statistics = {norm.given.rstd.values.as<Real>()[set],
                                                   entry_or<Real>(norm.given.pivot, 0, set, 0),
                                                   entry_or<Real>(norm.given.offset, 0, set, 0)};
-      g[i] = widen(norm.d_y, load_bits<Real>(norm.d_y, index));
-      normalized[i] = statistics.normalize(widen(norm.x, load_bits<Real>(norm.x, index)));
+      Loading<Real> d_y, x;
+      d_y.start(norm.d_y, index);
+      x.start(norm.x, index);
+      g[i] = d_y.value(norm.d_y);
+      normalized[i] = statistics.normalize(x.value(norm.x));
     }
     backpropagate(norm.affine.activation, g,
                   [&](int i) { return fma(normalized[i], scale, bias); });
