@@ -206,13 +206,6 @@ def test_the_message_names_the_buffer_and_both_types():
     assert "y must be F32[1, 4, 8], got F32[1, 3, 8]" in error
 
 
-@pytest.mark.gpu
-def test_cross_entropy_refuses_a_last_axis_that_its_chunks_would_overrun():
-    call = calls_of("jax_norms_cross_entropy_forward_v1")[0]
-    buffers = [b.update(shape=(*b.shape[:-1], 6)) if b.size else b for b in call.buffers]
-    assert "a multiple of 4" in dataclasses.replace(call, buffers=tuple(buffers)).error()
-
-
 @every_target
 def test_scratch_grows_no_faster_than_the_input(target, native):
     call = calls_of(target)[0]

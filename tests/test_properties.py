@@ -161,7 +161,8 @@ def cross_entropy(axes, draw, implementation):
     shape, axis = draw.shape_around_axis([3, 2], axes)
     shape[axis] = max(shape[axis], 2)  # Or every loss is 0.
     if axis != -1 and draw.choice("suits the kernel for a middle axis", [True, True, False]):
-        shape[axis], shape[-1] = 2 + shape[axis] % 63, -(-shape[-1] // 4) * 4
+        shape[axis] = 2 + shape[axis] % 63
+        shape[-1] += -shape[-1] % 4 if shape[-1] < 16 else 0
     rows = tuple(np.delete(shape, axis).tolist())
     options = loss_options(draw)
     if draw.choice("mask", [False, True]):

@@ -15,7 +15,6 @@ class Reader {
   explicit Reader(Call& call) {
     const Buffer logits = call.operand("logits");
     const auto [groups, rows, classes, inner] = logits.dims<4>();
-    require(inner == 1 || inner % 4 == 0, "the last axis of logits must be 1 or a multiple of 4");
     logits_dims_ = {groups, rows, classes, inner};
     row_dims_ = {groups, rows, inner};
     problem = {
@@ -47,7 +46,9 @@ class Reader {
   }
 
   void run(bool forward, cudaStream_t stream) const {
-    (problem.inner == 1 ? cross_entropy_rows : cross_entropy_columns)(problem, forward, stream);
+    if (problem.inner > 1) return cross_entropy_columns(problem, forward, stream);
+    if (!cross_entropy_short_rows(problem, forward, stream))
+      cross_entropy_rows(problem, forward, stream);
   }
 
   CrossEntropy problem;

@@ -33,7 +33,9 @@ struct CrossEntropy {
 // Forward, these write the loss, the statistics and `d_logits`, each unless it is null. Backward,
 // they write `d_logits` from the statistics.
 void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream);
-// For an `inner` that is a multiple of 4. For 1, use the above.
+// For any `inner` but 1, which the above takes.
 void cross_entropy_columns(const CrossEntropy& problem, bool forward, cudaStream_t stream);
+// For an `inner` of 1, if there are few classes. It says whether there were.
+bool cross_entropy_short_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream);
 
 }  // namespace jax_norms

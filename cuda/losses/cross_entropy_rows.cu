@@ -26,7 +26,7 @@ class RowLoss {
     if (problem.d_logits) d_loss_ = problem.d_loss.as<Real>()[streamer.row];
   }
 
-  // The first pass. An excluded row gives zeros.
+  // The first pass.
   __device__ __forceinline__ Softmax<Real> measure(StreamTeam<Real>& team) const {
     Softmax<Real> softmax;
     if (selected) {
@@ -40,7 +40,7 @@ class RowLoss {
     softmax.others = sums[0];
     softmax.picked = has_label() ? sums[1] : kNaN<Real>;
     if constexpr (!kPlain) softmax.spread = sums[2];
-    return selected ? softmax : Softmax<Real>{.peak = 0};
+    return softmax;
   }
 
   __device__ __forceinline__ void restart() const { streamer.restart(fetcher()); }
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
         const __grid_constant__ Stream stream) {
   using Real = typename F::Real;
   const RowLoss<F, kPlain> row(problem, options, stream);
-  Softmax<Real> softmax = {.peak = 0};
+  Softmax<Real> softmax;
   // Teams that share a warp must reduce together, even if some have no row to read.
   if (row.selected || stream.team.threads < kWarp) {
     StreamTeam<Real> team(stream.team, row.streamer.place.block);
@@ -129,12 +129,8 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
   } else if (kGradient) {
     row.streamer.store_zeros(problem.d_logits);
   }
-  if (row.streamer.exists && row.streamer.place.leads()) {
-    softmax.store(problem.statistics, row.streamer.row);
-    if (problem.loss) {
-      problem.loss.as<Real>()[row.streamer.row] = row.selected ? softmax.loss(options) : 0;
-    }
-  }
+  if (row.streamer.exists && row.streamer.place.leads())
+    store_rows(problem, options, row.streamer.row, {softmax}, {row.selected});
 }
 
 template <typename F, bool kPlain>

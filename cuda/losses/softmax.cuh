@@ -54,13 +54,6 @@ struct Softmax {
     return {from.peak.as<Real>()[row], from.others.as<Real>()[row], from.picked.as<Real>()[row]};
   }
 
-  __device__ void store(const SoftmaxStatistics& to, int64_t row) const {
-    if (to.peak) to.peak.as<Real>()[row] = peak;
-    if (to.others) to.others.as<Real>()[row] = others;
-    if (to.picked) to.picked.as<Real>()[row] = picked;
-    if (to.spread) to.spread.as<Real>()[row] = spread;
-  }
-
   // Restates the sums against a peak that is at least the present one.
   __device__ __forceinline__ void raise_peak(Real higher) {
     others *= fast_exp(peak - higher);
@@ -69,7 +62,8 @@ struct Softmax {
   }
 
   __device__ Real log_sum() const {
-    return picked == peak ? log1p(others) : log(others + fast_exp(picked - peak));
+    // Unless the label has the peak, `others` includes the peak's 1.
+    return log1p(picked == peak ? others : (others - 1) + fast_exp(picked - peak));
   }
 
   template <typename Options>
@@ -96,5 +90,35 @@ struct Softmax {
     return {peak, d_loss * (1 + z_slope) * inverse_total, d_loss * uniform, d_loss * at_label};
   }
 };
+
+// The entries of neighbouring rows, which move in one access.
+template <typename T, int kRows>
+struct alignas(std::min<int>(kRows * sizeof(T), kChunkBytes)) RowEntries {
+  T values[kRows];
+
+  __device__ static RowEntries& at(const void* array, int64_t first_row) {
+    return *reinterpret_cast<RowEntries*>(static_cast<T*>(const_cast<void*>(array)) + first_row);
+  }
+};
+
+// Stores the statistics and the losses of neighbouring rows.
+template <typename Real, bool kPlain, int kRows>
+__device__ __forceinline__ void store_rows(const CrossEntropy& problem,
+                                           const LossOptions<Real, kPlain>& options,
+                                           int64_t first_row, const Softmax<Real> (&rows)[kRows],
+                                           const bool (&selected)[kRows]) {
+  const auto store = [&](Array to, auto value_of) {
+    if (!to) return;
+    RowEntries<Real, kRows> entries;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) entries.values[i] = selected[i] ? value_of(rows[i]) : 0;
+    entries.at(to.data, first_row) = entries;
+  };
+  store(problem.statistics.peak, [](const auto& row) { return row.peak; });
+  store(problem.statistics.others, [](const auto& row) { return row.others; });
+  store(problem.statistics.picked, [](const auto& row) { return row.picked; });
+  store(problem.statistics.spread, [](const auto& row) { return row.spread; });
+  store(problem.loss, [&](const auto& row) { return row.loss(options); });
+}
 
 }  // namespace jax_norms

@@ -77,7 +77,7 @@ def masked_cross_entropy(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The mean cross-entropy of the rows where `mask` is nonzero. The others are never read.
+    """The mean cross-entropy of the rows where `mask` is nonzero. The others are skipped.
 
     Args:
       logits: A floating array with the classes on its last axis.

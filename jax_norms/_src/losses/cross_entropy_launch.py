@@ -18,8 +18,10 @@ def _call(
     """Calls the target, with the classes moved last unless a kernel suits them where they are."""
     assert operands[0] is not None
     groups, rows, classes, inner = operands[0].shape
-    # The kernel for a middle axis has a thread for every 4 positions, which steps through classes.
-    if inner == 1 or (inner % 4 == 0 and (classes <= 64 or rows * inner >= 2**16)):
+    # On a middle axis a thread steps through the classes, and its neighbours' accesses must
+    # coalesce with its own.
+    coalesced = inner % 4 == 0 or inner >= 16
+    if inner == 1 or (coalesced and (classes <= 64 or rows * inner >= 2**15)):
         aliases = {0: 0} if options.overwrites_logits and results["d_logits"] is not None else {}
         return call_target(target, operands, results, aliases=aliases, **options.attributes)
 
