@@ -67,13 +67,14 @@ SILU = {"activation": 2, "scale_offset": 0.0}
 EPSILON = {"epsilon": 1e-5}
 
 
-def layer_norm(dtypes, rows, width, groups=1):
-    """With every optional buffer."""
+def layer_norm(dtypes, rows, width, groups=1, activation=2):
+    """With every optional buffer, but a residual only if it has an activation."""
     x, y = dtypes.buffers((groups, rows, width))
     vectors, statistics = [dtypes.real(groups, width)] * 2, [dtypes.real(groups, rows)] * 3
-    options = SILU | {"centered": True}
+    options = SILU | {"centered": True, "activation": activation}
+    total = y if activation else ABSENT
     return [
-        Call("row_norm_forward", [x, y, *vectors], [y, y, *statistics], options | EPSILON),
+        Call("row_norm_forward", [x, total, *vectors], [y, total, *statistics], options | EPSILON),
         Call("row_norm_backward", [x, *vectors, *statistics, y, y], [x, y, *vectors], options),
     ]
 
@@ -182,7 +183,7 @@ def knobs(*kernels, **values):
 
 ALWAYS = NEVER = 2**30  # As an upper limit, and as a lower one.
 NO_CLUSTERS = knobs("device", max_cluster=1)
-NO_SMALL_ROWS = knobs("row_norm_small", all_chunks=1)
+NO_SMALL_ROWS = knobs("row_norm_small", all_pieces=1, backward_rows=1)
 ONLY_WALKS = NO_SMALL_ROWS | knobs("row_norm_direct", max_block=1)
 
 
@@ -195,9 +196,14 @@ def walks(forward, backward, max_block):
     )
 
 
+NO_SHORT_ROWS = knobs("cross_entropy_short_rows", classes=1)
+SHORT_ROWS = knobs("cross_entropy_short_rows", classes=ALWAYS)
+SHORT_BATCHES, LONG_BATCHES = (knobs("cross_entropy_columns", batch=n) for n in (4, 24))
+
+
 def streams(**values):
     losses = [f"cross_entropy_{name}" for name in ("forward", "fused", "backward")]
-    return knobs(*losses, "sparsemax_forward", "sparsemax_backward", **values)
+    return NO_SHORT_ROWS | knobs(*losses, "sparsemax_forward", "sparsemax_backward", **values)
 
 
 NOT_DIRECT = knobs("tile_direct", chunks=1)
@@ -205,12 +211,23 @@ NOT_SMALL = knobs("tile_small", elements=1)
 NO_CREWS = knobs("crew_forward", "crew_backward", min_kibibytes=NEVER)
 
 
+def whole_sets(**values):
+    return knobs("whole_set_forward", "whole_set_backward", **{"most_chunks": ALWAYS} | values)
+
+
+NO_WHOLE_SETS = whole_sets(most_chunks=1)
+
+
+def small_tiles(**values):
+    return NOT_DIRECT | NO_WHOLE_SETS | knobs("tile_small", elements=ALWAYS, **values)
+
+
 def strips(**values):
     return NOT_SMALL | knobs("strip_forward", "strip_backward", **{"min_words": 1} | values)
 
 
 def tiles(**values):
-    only_tiles = strips(min_words=NEVER) | NOT_DIRECT | NO_CREWS
+    only_tiles = strips(min_words=NEVER) | NOT_DIRECT | NO_CREWS | NO_WHOLE_SETS
     return only_tiles | knobs("tile_forward", "tile_backward", **values)
 
 
@@ -220,7 +237,7 @@ def two_passes(**values):
 
 def crews_at_any_size(**values):
     any_size = {"min_kibibytes": 1, "min_positions": 1, "min_set_bytes": 1}
-    return NOT_SMALL | knobs("crew_forward", "crew_backward", **any_size, **values)
+    return NOT_SMALL | NO_WHOLE_SETS | knobs("crew_forward", "crew_backward", **any_size, **values)
 
 
 def crews(**values):
@@ -233,7 +250,12 @@ TOUR = [
     Leg(
         "small rows",
         {"a block each": {}},
-        *(forward_only(rms_norm(f, 3, 1096)) for f in (BF16, F16, F32)),
+        # Rows of chunks and of single elements, with few and with more for each thread.
+        *(
+            rms_norm(f, 3, width) + layer_norm(f, 3, width, activation=0)
+            for f in (BF16, F16, F32)
+            for width in (1096, 8200, 1097, 4101)
+        ),
     ),
     Leg(
         "direct rows",
@@ -300,26 +322,37 @@ TOUR = [
     Leg(
         "losses without plans",
         {"as they are": {}},
-        *(cross_entropy(f, 3, 21, inner=20, plain=False) for f in (BF16, F32, F64)),
-        cross_entropy(F16, 3, 21, inner=20, masked=False),
+        *(
+            cross_entropy(f, *shape, plain=plain, masked=not plain)
+            for shape in [(3, 7, 20), (3, 7, 19), (3, 31, 19), (131, 7)]
+            for f, plain in [(BF16, True), (F16, True), (F32, True), (BF16, False), (F64, False)]
+        ),
         *(pointwise(f, kind, 4501, summed=True) for f in FORMATS for kind in range(4)),
         *(pointwise(f, 0, count, summed=False) for f in FORMATS for count in (901, 904)),
     ),
     Leg(
         "small tiles",
-        {"one launch": knobs("tile_direct", chunks=ALWAYS) | knobs("tile_small", elements=ALWAYS)},
-        # A thread has one element of the shorter sets, and four of the longer.
-        *(
-            column_norm(f, 2, size, 3) + batch_norm(f, size, 3, 1)
-            for f in (MIXED, F64)
-            for size in (37, 1031)
-        ),
+        {f"{n} for each thread": small_tiles(own=n) for n in (1, 4, 16)},
+        *(column_norm(f, 2, 37, 3) + batch_norm(f, 21, 3, 37) for f in FORMATS),
+        # Only with its result does a norm that measures have mixed dtypes.
+        forward_only(group_norm(MIXED, 2, 1, 3, 401, 1)),
         column_norm(F16, 2, 37, 64) + column_norm(BF16, 1, 601, 64),  # Sets that share a block.
         forward_only(group_norm(F32, 2, 15, 9, 1, 3) + group_norm(BF16, 2, 1, 9, 15, 3)),
+    ),
+    Leg(
+        "direct tiles",
+        {"a chunk each": {}},
         *(
-            forward_only(batch_norm(f, 19, 8, 1) + batch_norm(f, 5, 3, 16))
+            forward_only(batch_norm(f, *shape))
+            for shape in [(19, 8, 1), (5, 3, 16), (4, 6, 7)]
             for f in (BF16, F16, F32)
         ),
+    ),
+    Leg(
+        "whole sets",
+        {f"{n} chunks": whole_sets(chunks=n) for n in (2, 4)},
+        *(group_norm(f, 2, 1, 6, 401, 3) for f in UP_TO_32_BITS),
+        group_norm(BF16, 3, 1, 15, 7, 5, groups=2),  # Teams that share a warp.
     ),
     Leg(
         "tiles",
@@ -335,10 +368,12 @@ TOUR = [
             for f, size in [*((f, 8) for f in UP_TO_32_BITS), (MIXED, 9), (F32, 9), (F64, 9)]
         ),
         group_norm(BF16, 2, 21, 136, 1, 2, groups=2) + group_norm(BF16, 2, 3, 6, 75, 2),
+        group_norm(F16, 2, 1, 6, 1269, 3) + group_norm(BF16, 2, 1, 6, 1269, 3),
         group_norm(BF16, 2, 141, 24, 1, 3, version=1),
         column_norm(BF16, 1, 21, 301, centered=False),
         batch_norm(BF16, 70, 24, 1) + batch_norm(BF16, 3, 5, 601),
         batch_norm(BF16, 33, 8, 7) + batch_norm(F64, 33, 8, 7),  # Rows taken as channels.
+        batch_norm(BF16, 72, 58, 1) + batch_norm(F32, 136, 3, 1),  # Positions that share a row.
     ),
     Leg(
         "long tiles",

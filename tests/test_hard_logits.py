@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
+from kernel_tour import LONG_BATCHES, NO_SHORT_ROWS, SHORT_BATCHES
 from loss_checks import random_labels
 from tables import each_of, without_plain_jax
 
@@ -22,6 +23,7 @@ class Loss:
 
     op: Callable
     reduction: str
+    plan: tuple = ()  # Overrides that bring small inputs to the kernels of other shapes.
     implementation: str | None = None
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -47,7 +49,7 @@ class Loss:
 
 
 def on_a_middle_axis(logits, labels, mask, **options):
-    """Its own kernel takes up to 64 classes, with a multiple of 4 positions after them."""
+    """With up to 64 classes, these shapes are not transposed."""
     rows, classes = logits.shape
     labels, mask = labels.reshape(rows // 4, 4), mask.reshape(rows // 4, 4)
     logits = logits.reshape(rows // 4, 4, classes).swapaxes(1, 2)
@@ -71,8 +73,11 @@ def through_an_identity(logits, labels, **options):
 LOSSES = {
     "cross_entropy-mean": Loss(jax_norms.cross_entropy, "mean"),
     "cross_entropy-none": Loss(jax_norms.cross_entropy, "none"),
-    "middle-mean": Loss(on_a_middle_axis, "mean"),
-    "middle-none": Loss(on_a_middle_axis, "none"),
+    "teams-mean": Loss(jax_norms.cross_entropy, "mean", tuple(NO_SHORT_ROWS.items())),
+    "teams-none": Loss(jax_norms.cross_entropy, "none", tuple(NO_SHORT_ROWS.items())),
+    "middle-long": Loss(on_a_middle_axis, "mean", tuple(LONG_BATCHES.items())),
+    "middle-mean": Loss(on_a_middle_axis, "mean", tuple(SHORT_BATCHES.items())),
+    "middle-none": Loss(on_a_middle_axis, "none", tuple(SHORT_BATCHES.items())),
     "masked_cross_entropy": Loss(masked, "mean"),
     "linear_cross_entropy-mean": Loss(through_an_identity, "mean"),
     "linear_cross_entropy-none": Loss(through_an_identity, "none"),
@@ -86,6 +91,8 @@ losses_of_given_logits = each_of("loss", [name for name in LOSSES if not name.st
 
 @pytest.fixture
 def loss(request, implementation):
+    if implementation == "cuda":
+        request.getfixturevalue("override_plans")(dict(LOSSES[request.param].plan))
     return dataclasses.replace(LOSSES[request.param], implementation=implementation)
 
 

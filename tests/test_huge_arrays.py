@@ -96,6 +96,10 @@ PROBLEMS = {
     "add_layer_norm": norm(jax_norms.add_layer_norm, ROW, inputs=2),
     "channel_norm": norm(jax_norms.channel_norm, IMAGE),
     "group_norm-first": norm(jax_norms.group_norm, IMAGE, num_groups=8, channel_axis=1),
+    "group_norm-ragged": Problem(
+        functools.partial(jax_norms.instance_norm, channel_axis=1),
+        (normal((LAST, 17, 241), np.float16),),
+    ),
     "group_norm-last": norm(jax_norms.group_norm, IMAGE, num_groups=8),
     "batch_norm_inference": norm(inference, IMAGE),
     "batch_norm_training-first": batch_norm_training(1),
@@ -104,6 +108,7 @@ PROBLEMS = {
     "cross_entropy-mean": cross_entropy(ROW, jnp.bfloat16, "mean"),
     "cross_entropy-middle-none": cross_entropy(IMAGE, np.float16, "none"),
     "cross_entropy-middle-sum": cross_entropy(IMAGE, jnp.bfloat16, "sum"),
+    "cross_entropy-middle-ragged": cross_entropy((LAST, 61, 69), jnp.bfloat16, "sum"),
     "sparsemax": Problem(jax_norms.sparsemax, (normal(ROW, np.float16),)),
     "mse_loss-sum": pointwise(jax_norms.mse_loss, jnp.bfloat16, "sum"),
     "smooth_l1_loss-none": pointwise(jax_norms.smooth_l1_loss, np.float16, "none"),

@@ -8,7 +8,7 @@ import kernel_tour as tour
 import numpy as np
 import pytest
 from cases import CASES
-from checks import assert_trees_close, identical, normal, with_and_without_graphs
+from checks import assert_trees_close, identical, normal, wide, with_and_without_graphs
 from kernel_tour import NO_CLUSTERS
 from loss_checks import check_random_cross_entropy
 from norm_checks import (
@@ -17,6 +17,7 @@ from norm_checks import (
     check_inference,
     check_norm,
     check_random_norm,
+    norm_and_gradients,
     norm_parameters,
 )
 
@@ -38,7 +39,8 @@ def rows_for(width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_norm_widths(width):
+def test_norm_widths(width, override_plans):
+    override_plans(tour.NO_SMALL_ROWS)
     check_random_norm("layer_norm", (rows_for(width), width), "cuda")
 
 
@@ -46,6 +48,25 @@ def test_norm_widths(width):
 def test_cross_entropy_widths(width):
     rows = rows_for(width)
     check_random_cross_entropy((rows, width), "cuda", mask=np.arange(rows) % 3 != 1)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("plan", [tour.SHORT_ROWS, tour.NO_SHORT_ROWS], ids=["threads", "teams"])
+@pytest.mark.parametrize("classes", [2, 19, 48])
+def test_cross_entropy_of_a_few_classes(classes, plan, reduction, dtype, override_plans):
+    override_plans(plan)
+    options = {"reduction": reduction, "mask": np.arange(1001) % 3 != 1}
+    if classes == 19:
+        options |= {"label_smoothing": 0.2, "z_loss": 0.01, "softcap": 5.0}
+    check_random_cross_entropy((1001, classes), "cuda", dtype, **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("shape", [(3, 2, 516), (3, 19, 513), (5, 64, 18)], ids=str)
+@pytest.mark.parametrize("plan", [tour.SHORT_BATCHES, tour.LONG_BATCHES], ids=["short", "long"])
+def test_cross_entropy_on_a_middle_axis(plan, shape, reduction, dtype, override_plans):
+    override_plans(plan)
+    check_random_cross_entropy(shape, "cuda", dtype, axis=1, reduction=reduction)
 
 
 @pytest.mark.parametrize("clusters", [True, False])
@@ -71,7 +92,7 @@ class TestRowsWiderThanABlock:
     ids=str,
 )
 def test_every_norm_variant(plan, x_dtype, override_plans):
-    override_plans(plan)
+    override_plans(plan | tour.NO_SMALL_ROWS)
     check_random_norm("layer_norm", (3001, 2050), "cuda", x_dtype)
     x = normal((3001, 2050), x_dtype)
     check_norm("rms_norm", x, normal((2050,)), None, "cuda")
@@ -85,11 +106,12 @@ def test_every_direct_variant(chunks, x_dtype, override_plans):
     check_norm("rms_norm", normal((21, 1000), x_dtype), normal((1000,)), None, "cuda")
 
 
-@pytest.mark.parametrize("width", [8, 248, 256, 264, 1000, 4096, 4104, 8192, 8200])
-def test_rms_norm_of_a_few_rows(width, dtype):
-    x = normal((5, width), dtype)
-    scale, _ = norm_parameters((width,), dtype)
+@pytest.mark.parametrize("width", [8, 37, 248, 264, 4095, 4096, 4097, 4104, 8191, 8200, 32768])
+def test_a_few_rows(width, dtype):
+    x = normal((5, width), dtype, mean=1)
+    scale, bias = norm_parameters((width,), dtype)
     check_norm("rms_norm", x, scale, None, "cuda", scale_offset=1.0)
+    check_norm("layer_norm", x, scale, bias, "cuda")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +123,7 @@ def test_groups_with_their_own_parameters(shape):
 
 
 NOT_SMALL = tour.NOT_SMALL | tour.NOT_DIRECT
-ONLY_TILES = NOT_SMALL | tour.strips(min_words=tour.NEVER)
+ONLY_TILES = NOT_SMALL | tour.strips(min_words=tour.NEVER) | tour.NO_WHOLE_SETS
 # On the chip in one block or in a cluster, and in two passes.
 TILE_PLANS = {
     "default": {},
@@ -126,12 +148,87 @@ class TestTiles:
             normal((3, size[1], size[0] * 5), jnp.bfloat16), 25 if size[1] < 320 else 32, "cuda", 1
         )
 
+    def test_channels_first_far_from_zero(self, size):
+        """The pivot is the mean of a row's first batch, which its phase shortens."""
+        x = normal((3, 10, size[0] * 5 + 1), mean=30000)
+        check_group_norm(x, 5, "cuda", 1)
+        check_batch_norm(x, "cuda", 1)
+
     def test_middle_axis(self, size):
         check_random_norm("layer_norm", (3, *size), "cuda", axis=1, activation="relu")
         check_random_norm("rms_norm", (3, *size), "cuda", np.float32, axis=1)
 
     def test_batch_norm(self, size):
         check_batch_norm(normal((3, *size), jnp.bfloat16), "cuda", activation="relu")
+
+
+@pytest.mark.parametrize("plan", TILE_PLANS.values(), ids=TILE_PLANS)
+def test_a_nan_stays_in_its_row_of_a_tile(plan, override_plans):
+    override_plans(plan | ONLY_TILES)
+    check_nan_stays_in_its_channel((3, 9, 5001))
+
+
+def check_nan_stays_in_its_channel(shape):
+    """Neighbouring channels share chunks."""
+    x, d_y = (normal(shape, jnp.bfloat16, seed) for seed in (0, 1))
+    x[1, 4, [0, -1]] = d_y[1, 4, [0, -1]] = np.nan
+    norm = functools.partial(jax_norms.instance_norm, channel_axis=1, implementation="cuda")
+    y, gradients = norm_and_gradients(norm, (x, *norm_parameters(shape[1:2], x.dtype)), d_y)
+    spoiled = np.broadcast_to(np.isnan(wide(x)).any(2, keepdims=True), shape)
+    for result, expected in zip(
+        [y, *gradients], [spoiled] * 2 + [spoiled[1, :, 0]] * 2, strict=True
+    ):
+        np.testing.assert_array_equal(np.isnan(wide(result)), expected)
+
+
+@pytest.mark.parametrize("chunks", [2, 4])
+class TestWholeSets:
+    @pytest.fixture(autouse=True)
+    def follow(self, chunks, override_plans):
+        override_plans(tour.whole_sets(chunks=chunks))
+
+    # Rows from the shortest that suit to many chunks, in sets of every phase.
+    @pytest.mark.parametrize(
+        ("shape", "groups", "x_dtype", "y_dtype"),
+        [
+            ((9, 15, 7), 5, jnp.bfloat16, None),
+            ((5, 192, 49), 3, jnp.bfloat16, None),
+            ((1, 27, 1001), 9, jnp.float16, None),
+            ((3, 999, 3), 3, jnp.float32, None),
+            ((7, 11, 197), None, jnp.bfloat16, jnp.float32),
+        ],
+        ids=str,
+    )
+    def test_shapes(self, shape, groups, x_dtype, y_dtype):
+        x = normal(shape, x_dtype, mean=3)
+        check_group_norm(x, groups, "cuda", 1, activation="silu", dtype=y_dtype)
+
+    def test_a_nan_stays_in_its_set(self):
+        check_nan_stays_in_its_channel((3, 9, 49))
+
+    def test_under_vmap(self):
+        norm = functools.partial(jax_norms.group_norm, num_groups=3, channel_axis=1)
+        x, d_y = normal((4, 2, 15, 49)), normal((4, 2, 15, 49), seed=1)
+        parameters = norm_parameters((4, 15), x.dtype)
+        got, expected = (
+            norm_and_gradients(
+                jax.vmap(functools.partial(norm, implementation=i)), (x, *parameters), d_y
+            )
+            for i in ("cuda", "xla")
+        )
+        assert_trees_close(got, expected, magnitude=300)
+
+
+@pytest.mark.parametrize("shape", [(1, 200, 49), (3, 8, 7), (2, 6, 198)], ids=str)
+def test_small_batch_norm_inference_on_ragged_rows(shape, dtype):
+    check_inference(normal(shape, dtype), ("scale", "bias", "mean", "var"), 1, "cuda", "relu")
+
+
+@pytest.mark.parametrize("own", [1, 4, 16])
+@pytest.mark.parametrize("shape", [(8, 70, 49), (4, 3, 1024), (301, 128)], ids=str)
+def test_small_batch_norm(shape, own, dtype, override_plans):
+    override_plans(tour.small_tiles(own=own))
+    check_batch_norm(normal(shape, dtype, mean=1), "cuda", 1, activation="silu")
 
 
 @pytest.mark.parametrize("shape", [(3, 24, 16), (2, 15, 9)], ids=str)
@@ -160,6 +257,18 @@ def test_batch_norm_inference_on_tiles(shape, channel_axis):
 def test_tiles_under_vmap(name, plan, override_plans):
     override_plans(plan | ONLY_TILES)
     check_under_vmap(CASES[name])
+
+
+def test_joined_positions_under_vmap(override_plans):
+    override_plans(ONLY_TILES)
+    x, d_y = normal((3, 400, 58)), normal((3, 400, 58), seed=1)
+
+    def run(implementation):
+        norm = functools.partial(jax_norms.batch_norm_training, implementation=implementation)
+        mapped = jax.vmap(lambda *arguments: norm(*arguments)[0])
+        return norm_and_gradients(mapped, (x, *norm_parameters((3, 58), x.dtype)), d_y)
+
+    assert_trees_close(run("cuda"), run("xla"), magnitude=300)
 
 
 def check_under_vmap(case):
@@ -297,7 +406,21 @@ def test_batch_norm_on_short_ragged_rows(shape, dtype, override_plans):
     check_inference(x, ("scale", "bias", "mean", "var"), 1, "cuda")
 
 
-GROUP_PLANS = {"small": {}, "kept": tour.tiles(), "two passes": tour.two_passes(), "crews": crews()}
+@pytest.mark.parametrize("shape", [(40, 100, 58), (8, 3001, 3), (6, 77, 116)], ids=str)
+def test_batch_norm_on_ragged_channels(shape, dtype, override_plans):
+    override_plans(NOT_SMALL)
+    x = normal(shape, dtype, mean=1)
+    check_batch_norm(x, "cuda", activation="silu")
+    check_inference(x, ("scale", "bias", "mean", "var"), 2, "cuda")
+
+
+GROUP_PLANS = {
+    "default": {},
+    "small": tour.NO_WHOLE_SETS,
+    "kept": tour.tiles(),
+    "two passes": tour.two_passes(),
+    "crews": crews(),
+}
 
 
 @pytest.mark.parametrize("plan", GROUP_PLANS.values(), ids=GROUP_PLANS)

@@ -49,6 +49,16 @@ void with_format(std::initializer_list<Array> arrays, Function function) {
   with_format(first, function);
 }
 
+// For kernels that may decline, and have no instance for float64. Returns what `function` does.
+template <typename Function, typename Arrays = std::initializer_list<Array>>
+bool try_format(Arrays arrays, Function function) {
+  bool launched = false;
+  with_format(arrays, [&]<typename F>(F format) {
+    if constexpr (F::kChunk > 2) launched = function(format);
+  });
+  return launched;
+}
+
 // The bits of one chunk, as they lie in memory.
 struct alignas(kChunkBytes) Bits {
   uint32_t words[4];

@@ -52,7 +52,10 @@ std::optional<Crews> plan_crews(SlabsShape shape, CrewNeeds needs, int64_t set_c
           ? shape.positions < tuned(name, "min_positions", 257)
           : slab_bytes * needs.tile.arrays < tuned(name, "min_set_bytes", 600 << 10))
     return std::nullopt;
-  if (shape.slabs * slab_bytes / 1024 < tuned(name, "min_kibibytes", 4096)) return std::nullopt;
+  // A lone slab of few channels is quicker in two passes for as long as the L2 cache holds it.
+  const bool lone = shape.slabs == 1 && shape.channels_last && shape.channels <= 128;
+  if (shape.slabs * slab_bytes / 1024 < tuned(name, "min_kibibytes", lone ? 24 << 10 : 4 << 10))
+    return std::nullopt;
 
   Tiling tiling = arrange_tiles(shape, needs.tile, shape.channels,
                                 std::min(tuned(name, "threads", 320), kMaxCrewBlock));

@@ -104,7 +104,7 @@ class Strip {
   // rows for `field`, and then for the field after it.
   __device__ __forceinline__ void add_to_rows(const Batch& batch, int field,
                                               float (&values)[2 * kStripBatch]) const {
-    if (plan_.advance < kWarp) {
+    if constexpr (Words::kOddRows) {
 #pragma unroll
       for (float& value : values) value = keep_if(own.home, value, 0);
     }
@@ -162,6 +162,7 @@ class Strip {
   }
 
   __device__ bool clustered() const { return plan_.blocks.value() > 1; }
+  __device__ int copy_words() const { return Words::kOddRows ? 1 : plan_.copy_words; }
   __device__ int warp_rows() const { return plan_.batches * kStripBatch; }
 
   __device__ uint32_t room(int batch, int which) const {
@@ -186,7 +187,7 @@ class Strip {
 
   // With copies of several words, the warp takes as many rows at a time.
   __device__ Words words_to_fetch(uint32_t shift) const {
-    const uint32_t word = lane_ * plan_.copy_words;
+    const uint32_t word = lane_ * copy_words();
     return Words(plan_, group, first_strip_ + shift, word % kWarp, first_row_ + word / kWarp);
   }
 
@@ -200,8 +201,8 @@ class Strip {
       }
     };
     __syncwarp();
-    if (plan_.copy_words == 4) return copy(std::integral_constant<int, 4>());
-    if (plan_.copy_words == 2) return copy(std::integral_constant<int, 2>());
+    if (copy_words() == 4) return copy(std::integral_constant<int, 4>());
+    if (copy_words() == 2) return copy(std::integral_constant<int, 2>());
     copy(std::integral_constant<int, 1>());
   }
 

@@ -20,6 +20,7 @@ template <typename F, bool kOdd>
 class StripWords {
  public:
   static constexpr int kOwn = F::kChunk * kWordBytes / kChunkBytes;  // Columns in a word.
+  static constexpr bool kOddRows = kOdd;
   using Values = float[kStripBatch * kOwn];  // Value i is in row i / kOwn and column i % kOwn.
 
   StripWords() = default;

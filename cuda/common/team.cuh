@@ -235,6 +235,7 @@ class InterleavedTeams {
 // Combines a thread's own terms, in two chains so that they need not wait for each other.
 template <typename Op, int kCount, typename Term>
 __device__ __forceinline__ auto fold(Term term) {
+  if (kCount == 1) return term(0);
   decltype(term(0)) chains[] = {term(0), term(1)};
 #pragma unroll
   for (int i = 2; i < kCount; ++i) chains[i % 2] = Op()(chains[i % 2], term(i));

@@ -38,7 +38,8 @@ Tiling arrange_tiles(SlabsShape shape, TileNeeds needs, int channels, int thread
         std::clamp<int64_t>(threads / tiling.lanes, 1, ceil_div(shape.positions, kTileBatch));
     tiling.step = tiling.depth;
   } else {
-    const int64_t batches = ceil_div(shape.positions, needs.chunk * kTileBatch);
+    tiling.max_phase = needs.chunk - std::gcd<int64_t>(shape.positions, needs.chunk);
+    const int64_t batches = ceil_div(shape.positions + tiling.max_phase, needs.chunk * kTileBatch);
     tiling.lanes = std::min<int64_t>(floor_power(threads / channels), ceil_power(batches));
     tiling.depth = channels;
     tiling.step = tiling.lanes * needs.chunk;
@@ -56,8 +57,9 @@ Tiling arrange_tiles(SlabsShape shape, TileNeeds needs, int channels, int thread
 }
 
 int64_t divide_positions(Tiling& tiling, int64_t parts) {
-  const int64_t positions = round_up(ceil_div(tiling.shape.positions, parts), tiling.step);
-  tiling.part_positions = std::min<int64_t>(positions, 1 << 30);
+  const int64_t positions =
+      round_up(ceil_div(tiling.shape.positions, parts) + tiling.max_phase, tiling.step);
+  tiling.part_positions = std::min<int64_t>(positions, 1 << 30) - tiling.max_phase;
   tiling.parts = ceil_div(tiling.shape.positions, tiling.part_positions);
   tiling.by_parts = Divisor(tiling.parts);
   return ceil_div(positions, tiling.step * kTileBatch);
@@ -110,7 +112,8 @@ std::optional<Tiling> plan_kept_tiles(SlabsShape shape, TileNeeds needs, int64_t
     tiling = arrange_tiles(shape, needs, channels, threads);
   }
   tiling.kept = true;
-  const int64_t all_batches = ceil_div(shape.positions, tiling.step * kTileBatch);
+  const int64_t all_batches =
+      ceil_div(shape.positions + tiling.max_phase, tiling.step * kTileBatch);
   const int64_t filling = device.multiprocessors / (shape.slabs * tiling.tiles);
   const int64_t wanted =
       ceil_div(all_batches, tuned(needs.name, "batches", all_batches <= 3 ? 3 : 4 / needs.arrays));
@@ -154,9 +157,12 @@ Tiling plan_streamed_tiles(SlabsShape shape, TileNeeds needs, Phases phases, int
     tiling = arrange_tiles(shape, needs, tiling.tile_channels, fewer);
   }
 
-  const int64_t filling =
-      ceil_div(tuned(name, "filling", sums && cached ? 2 : 4) * device.multiprocessors,
-               shape.slabs * tiling.tiles);
+  const int64_t filling = ceil_div(tuned(name, "filling",
+                                         !sums || !cached      ? 4
+                                         : shape.channels_last ? 1
+                                                               : 2) *
+                                       device.multiprocessors,
+                                   shape.slabs * tiling.tiles);
   int64_t parts = std::max(ceil_div(shape.positions, int64_t{tiling.step} * items),
                            std::min(filling, ceil_div(shape.positions, tiling.step * kTileBatch)));
   if (sums) parts = std::min(parts, most_parts);

@@ -1,7 +1,8 @@
 // One thread's part in a Tiling.
 //
-// Unless kAligned, the last axis is not a whole number of chunks. A thread's "chunk" is then
-// elements that lie `lanes` apart, so that accesses of single elements still coalesce.
+// Unless kAligned, the last axis is not a whole number of chunks. With channels first, each row
+// then has a phase, and its first and last chunks may be cut, as in ChunkRun. With channels last, a
+// thread's "chunk" is elements that lie `lanes` apart, so that single accesses still coalesce.
 #pragma once
 
 #include "common/batch_ring.cuh"
@@ -25,6 +26,8 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
   using Values = typename Run::Values;
   // Channels for each thread. Element i of a chunk is in its channel i % kOwn.
   static constexpr int kOwn = kChannelsLast ? F::kChunk : 1;
+  static constexpr bool kPhased = !kAligned && !kChannelsLast;
+  static constexpr bool kScattered = !kAligned && kChannelsLast;
 
   struct Item {
     int index;
@@ -48,9 +51,9 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
     depth_ = tiling.by_lanes.quotient(threadIdx.x);
     lane = threadIdx.x - depth_ * tiling.lanes;
 
-    const int positions = positions_in(part);
-    whole_items_ = tiling.by_step.quotient(positions);
-    const int left = positions - whole_items_ * tiling.step;
+    const int phase = phase_of(depth_), end = phase + positions_in(part);
+    whole_items_ = tiling.by_step.quotient(end);
+    const int left = end - whole_items_ * tiling.step;
     const auto mask_below = [&](int limit) {
       if (kAligned) return offset(0) < limit ? F::kWholeChunk : 0;
       uint32_t mask = 0;
@@ -68,7 +71,8 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
       element_ =
           (slab * shape.channels + first_channel + depth_) * shape.positions + first_position();
     }
-    element_ += offset(0);
+    element_ += offset(0) - phase;
+    head_mask_ = lane == 0 ? ~0u << phase : ~0u;
     own_items_ = mask_ ? whole_items_ + (tail_mask_ != 0) : 0;
     this->batches_ = (whole_items_ + (left > 0) + kTileBatch - 1) / kTileBatch;
     this->stages_ = tiling.stages;
@@ -79,8 +83,8 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
     return min(tiling_.shape.positions - which_part * most, most);
   }
 
-  __device__ int first_batch_positions() const {
-    return min(positions_in(part), tiling_.step * kTileBatch);
+  __device__ int first_batch_positions(int channel) const {
+    return min(positions_in(part), tiling_.step * kTileBatch - phase_of(channel));
   }
 
   // With channels last, the position of an item.
@@ -102,11 +106,13 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
 #pragma unroll
       for (int i = 0; i < kTileBatch; ++i, element += tiling_.item_stride) {
         const int index = first + i;
-        const uint32_t mask = kSkipsEmpty             ? F::kWholeChunk
-                              : index < whole_items_  ? mask_
-                              : index == whole_items_ ? tail_mask_
-                                                      : 0;
-        if (i < count) visit(Item{index, batch.stage, i, {element, 0, mask, false}});
+        uint32_t mask = kSkipsEmpty             ? F::kWholeChunk
+                        : index < whole_items_  ? mask_
+                        : index == whole_items_ ? tail_mask_
+                                                : 0;
+        if (kPhased && i == 0 && first == 0) mask &= head_mask_;
+        const bool cut = kPhased && mask != 0 && mask != F::kWholeChunk;
+        if (i < count) visit(Item{index, batch.stage, i, {element, 0, mask, cut}});
       }
     };
     if (!kSkipsEmpty || (kBrief && own_items_ - first >= kTileBatch))
@@ -115,7 +121,7 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
   }
 
   __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
-    if constexpr (kAligned) {
+    if constexpr (!kScattered) {
       for_each_item(batch, [&](const Item& item) {
         slots_.fetch(slot(item, which), array, item.run, item.nth);
       });
@@ -160,7 +166,7 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
   }
 
   __device__ __forceinline__ void store(const Item& item, Array array, const Values& values) const {
-    if constexpr (kAligned) {
+    if constexpr (!kScattered) {
       item.run.store(array, values);
     } else {
       Bits bits[1];
@@ -174,10 +180,12 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
     return table()[field * tiling_.pitch + padded(channel)];
   }
 
-  // The entry for one of this thread's channels. It is arbitrary if the thread is idle there.
-  __device__ Real own_entry(int field, int own) const {
-    return entry(field, kChannelsLast ? offset(own) : min(depth_, channels - 1));
+  // One of this thread's channels. Its entries are arbitrary if the thread is idle there.
+  __device__ int own_channel(int own) const {
+    return kChannelsLast ? offset(own) : min(depth_, channels - 1);
   }
+
+  __device__ Real own_entry(int field, int own) const { return entry(field, own_channel(own)); }
 
   // Shares `count` tasks among the block's threads. All threads of a warp call `visit(task, member,
   // lanes)` together, so it can reduce across `lanes`; `task` may then be past the last.
@@ -258,7 +266,14 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
  private:
   // Where element i of this thread's chunk lies along the last axis.
   __device__ int offset(int i) const {
-    return kAligned ? lane * F::kChunk + i : lane + i * tiling_.lanes;
+    return kScattered ? lane + i * tiling_.lanes : lane * F::kChunk + i;
+  }
+
+  // How far into a chunk the block's part of a channel starts.
+  __device__ int phase_of(int channel) const {
+    if (!kPhased) return 0;
+    const uint32_t row = slab * tiling_.shape.channels + first_channel + channel;
+    return static_cast<uint32_t>(row * tiling_.shape.positions + first_position()) % F::kChunk;
   }
 
   __device__ int64_t first_position() const {
@@ -275,7 +290,7 @@ class Tile : public BatchRing<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
   const Slots<F, 1, kTileBatch> slots_;
   int64_t element_;
   int depth_, whole_items_, own_items_;
-  uint32_t mask_, tail_mask_;
+  uint32_t mask_, head_mask_, tail_mask_;
 };
 
 }  // namespace jax_norms

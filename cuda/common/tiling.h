@@ -43,6 +43,7 @@ struct Tiling {
   int tile_channels;
   uint32_t tiles, parts;  // Blocks across the channels, and along the positions.
   int part_positions;
+  int max_phase;  // Elements that a part's first chunk may have before the part starts.
   int stages, arrays;
   int pitch;       // Of the rows in shared memory that have an entry for each channel.
   int table_size;  // Entries in the block's table. The threads' sums are staged after it.

@@ -31,6 +31,26 @@ struct alignas(4 * sizeof(Real)) Moments {
   }
 };
 
+// The moments of the team's `count` values. Subtracts the pivot from `x`.
+template <typename Run, typename AnyTeam, typename Real = typename Run::Real>
+__device__ __forceinline__ Moments<Real> measure(bool centered, const Run& run, AnyTeam& team,
+                                                 Real count, typename Run::Values& x) {
+  if (!centered) return {count, 0, 0, team.template reduce<Sum>(dot(x, x))};
+  // Most rows have a mean near 0, and need one round. The rest take another, around that mean.
+  Real pivot = 0;
+#pragma unroll 1
+  for (bool first = true;; first = false) {
+    Real sums[] = {fold<Sum, Run::kCount>([&](int i) { return x[i]; }), dot(x, x)};
+    team.template reduce<Sum>(sums);
+    const Moments<Real> moments = Moments<Real>::around(pivot, count, sums[0], sums[1]);
+    const bool again = first && moments.cancelled();
+    // Teams that share a warp repeat together, which leaves a settled one's result as it is.
+    if (!__any_sync(~0u, again)) return moments;
+    pivot = again ? moments.offset : 0;
+    run.subtract_inside(x, pivot);
+  }
+}
+
 // Merges the moments of parts. `for_each_part(f)` calls `f` on each part that this thread has, and
 // `sum(values)` adds an array across the threads that have the others.
 template <typename Real, typename ForEachPart, typename SumAcross>
@@ -51,6 +71,18 @@ __device__ __forceinline__ Moments<Real> merge_moments(ForEachPart for_each_part
   sum(second);
   return Moments<Real>::around(pivot, count, second[0], second[1]);
 }
+
+template <typename Real>
+struct SetStatistics {
+  Real rstd, pivot, offset;
+
+  __device__ Real normalize(Real x) const { return ((x - pivot) - offset) * rstd; }
+
+  // The sum of g * normalized, from those of g * (x - pivot) and of g.
+  __device__ Real normalized_sum(Real products, Real sum) const {
+    return fma(-offset, sum, products) * rstd;
+  }
+};
 
 template <typename Real>
 __device__ __forceinline__ void save_statistics(const Statistics& to, int64_t row, Real rstd,

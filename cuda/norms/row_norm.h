@@ -72,6 +72,7 @@ struct RowNormBackwardScratch {
 
 // These run the problem if it is narrow and regular enough, and say whether they did.
 bool row_norm_forward_small(const RowNormForward& norm, cudaStream_t stream);
+bool row_norm_backward_small(const RowNormBackward& norm, cudaStream_t stream);
 bool row_norm_forward_direct(const RowNormForward& norm, cudaStream_t stream);
 
 void row_norm_forward(const RowNormForward& norm, Scratch scratch, cudaStream_t stream);

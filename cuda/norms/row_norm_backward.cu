@@ -177,6 +177,7 @@ void run(const RowNormBackward& norm, const RowNormBackwardScratch& scratch, cud
 
 void row_norm_backward(const RowNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   const RowNormBackwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
+  if (row_norm_backward_small(norm, stream)) return;
   with_format({norm.x, norm.d_y, norm.d_total, norm.d_x, norm.d_residual},
               [&]<typename F>(F) { run<F>(norm, parts, stream); });
 }

@@ -123,13 +123,9 @@ bool run(const RowNormForward& norm, cudaStream_t stream) {
 
 bool row_norm_forward_direct(const RowNormForward& norm, cudaStream_t stream) {
   if (norm.shape.groups > 1 || !norm.affine.scale.values || !norm.y) return false;
-  bool launched = false;
-  with_format(norm, [&]<typename F>(F) {
-    if constexpr (F::kChunk > 2) {
-      launched = norm.plain() ? run<F, true>(norm, stream) : run<F, false>(norm, stream);
-    }
+  return try_format({norm.x, norm.residual, norm.y}, [&]<typename F>(F) {
+    return norm.plain() ? run<F, true>(norm, stream) : run<F, false>(norm, stream);
   });
-  return launched;
 }
 
 }  // namespace jax_norms

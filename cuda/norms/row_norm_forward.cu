@@ -123,7 +123,8 @@ void run(const RowNormForward& norm, Array parts, cudaStream_t stream) {
 void row_norm_forward(const RowNormForward& norm, Scratch scratch, cudaStream_t stream) {
   const Array parts = RowNormForwardScratch(scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
   if (row_norm_forward_small(norm, stream) || row_norm_forward_direct(norm, stream)) return;
-  with_format(norm, [&]<typename F>(F) { run<F>(norm, parts, stream); });
+  // The total needs no say: it has the dtype of x and the residual, or float32 if they differ.
+  with_format({norm.x, norm.residual, norm.y}, [&]<typename F>(F) { run<F>(norm, parts, stream); });
 }
 
 }  // namespace jax_norms

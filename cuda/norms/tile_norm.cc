@@ -35,12 +35,9 @@ struct Reader {
       require(call.option<double>("scale_offset") == 0, "scale_offset must be 0");
     }
     reducible(shape.set_size());
-    if (saved == Saved::kForEachChannel) {
-      norm.statistic_copies = shape.set_channels;
-    } else if (shape.set_channels > 1) {
-      require(shape.channels < int64_t{1} << 31, "too many channels");
-      norm.statistic_channels = Divisor(shape.set_channels);
-    }
+    require(shape.set_channels == 1 || shape.channels < int64_t{1} << 31, "too many channels");
+    norm.by_set_channels = Divisor(shape.set_channels);
+    if (saved == Saved::kForEachChannel) norm.statistic_copies = shape.set_channels;
     statistics = {shape.groups, shape.samples, norm.statistic_of(shape.channels)};
     parameters = {shape.groups, shape.parameters_on_before ? shape.before : shape.channels};
     norm.x = x.computed_in(dims, compute);

@@ -45,6 +45,8 @@ void with_variant(SetsShape shape, std::initializer_list<Array> arrays, Function
       with_layout(format, std::false_type());
     } else if (last % F::kChunk == 0) {
       with_layout(format, std::true_type());
+    } else if (shape.after > 1) {
+      function(TileVariant<F, false, Layout::kChannelsFirst>());
     } else if (last % Mixed::kChunk == 0) {
       with_layout(Mixed(), std::true_type());
     } else {
@@ -60,22 +62,10 @@ __device__ __forceinline__ Real entry_or(Parameter parameter, int64_t vector, in
                           : absent;
 }
 
-template <typename Real>
-struct ChannelStatistics {
-  Real rstd, pivot, offset;
-
-  __device__ Real normalize(Real x) const { return ((x - pivot) - offset) * rstd; }
-
-  // The sum of g * normalized, from those of g * (x - pivot) and of g.
-  __device__ Real normalized_sum(Real products, Real sum) const {
-    return fma(-offset, sum, products) * rstd;
-  }
-};
-
 // `index` is the channel if each set has one, and otherwise its `statistic_of`.
 template <typename Real>
-__device__ __forceinline__ ChannelStatistics<Real> given_statistics(const TileNorm& norm,
-                                                                    int64_t sample, int64_t index) {
+__device__ __forceinline__ SetStatistics<Real> given_statistics(const TileNorm& norm,
+                                                                int64_t sample, int64_t index) {
   const auto given = [&](Parameter from, Real absent) {
     return entry_or(from, sample, index, absent);
   };
@@ -85,18 +75,39 @@ __device__ __forceinline__ ChannelStatistics<Real> given_statistics(const TileNo
           offset};
 }
 
-// Stores a set's copies, from `first` on. All `members` threads that have its moments call this.
+// Stores the copies of a set, which counts across samples. All `members` threads that have its
+// moments call this.
 template <typename Real>
-__device__ __forceinline__ void store_statistics(const TileNormForward& norm, int64_t first,
-                                                 const Moments<Real>& moments, int member,
-                                                 int members) {
+__device__ __forceinline__ void store_statistics(const TileNormForward& norm, int64_t set,
+                                                 Real rstd, const Moments<Real>& moments,
+                                                 int member = 0, int members = 1) {
 #pragma unroll 1
   for (int copy = member; copy < norm.statistic_copies; copy += members) {
-    const int64_t index = first + copy;
-    save_statistics(norm.statistics, index, moments.inverse_deviation(norm.epsilon), moments);
+    const int64_t index = set * norm.statistic_copies + copy;
+    save_statistics(norm.statistics, index, rstd, moments);
     if (norm.var) norm.var.as<Real>()[index] = moments.squares / moments.count;
   }
 }
+
+// With channels first and rows of at least `chunk - 1` elements, a chunk touches at most two rows.
+struct ChunkRows {
+  int first;     // The row of its first element.
+  int in_first;  // Its elements from this one on are in the next row.
+
+  static constexpr bool suit(int64_t after, int chunk) { return after >= chunk - 1; }
+
+  ChunkRows() = default;
+
+  // `element` may be up to a row before the start, which is then in row -1.
+  __device__ ChunkRows(Divisor after, int element)
+      : first(after.quotient(element + after.value()) - 1),
+        in_first((first + 1) * after.value() - element) {}
+
+  template <typename T>
+  __device__ T pick(const T (&both)[2], int i) const {
+    return i < in_first ? both[0] : both[1];
+  }
+};
 
 // The sample and the group that a block works on.
 struct TileOwner {
@@ -117,6 +128,8 @@ __device__ __forceinline__ void load_table(const Norm& norm, const typename V::B
     int64_t channel = tile.first_channel + c;
     if (V::kLayout == Layout::kChannelsLast && norm.repeats.value() > 1) {
       channel = norm.repeats.quotient(channel);
+    } else if (V::kLayout == Layout::kChannelsLast && norm.folds > 1) {
+      channel -= norm.period.quotient(channel) * norm.period.value();
     }
     const Real scale =
         V::kOnBefore ? 1 : entry_or<Real>(norm.affine.scale, owner.group, channel, 1);
@@ -128,7 +141,7 @@ __device__ __forceinline__ void load_table(const Norm& norm, const typename V::B
       intercept = entry_or<Real>(norm.intercept, owner.sample, channel, 0);
     }
     // All the loads come first, so that they are waited for together.
-    const ChannelStatistics<Real> statistics =
+    const SetStatistics<Real> statistics =
         given_statistics<Real>(norm, owner.sample, norm.statistic_of(channel));
     tile.entry(kScale, c) = scale;
     tile.entry(kBias, c) = bias;
@@ -143,13 +156,8 @@ __device__ __forceinline__ void load_table(const Norm& norm, const typename V::B
 }
 
 template <typename Block>
-__device__ ChannelStatistics<typename Block::Real> statistics_of(const Block& tile, int channel) {
+__device__ SetStatistics<typename Block::Real> statistics_of(const Block& tile, int channel) {
   return {tile.entry(kRstd, channel), tile.entry(kPivot, channel), tile.entry(kOffset, channel)};
-}
-
-template <typename Block>
-__device__ ChannelStatistics<typename Block::Real> own_statistics(const Block& tile, int own) {
-  return {tile.own_entry(kRstd, own), tile.own_entry(kPivot, own), tile.own_entry(kOffset, own)};
 }
 
 // For a thread's channels, `(x - pivot) * gain + shift`: the activation's input, or the normalized
@@ -165,7 +173,7 @@ struct ChannelMap {
   __device__ __forceinline__ ChannelMap(const typename V::Block& tile, Statistics statistics) {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      const ChannelStatistics<Real> own = statistics(i);
+      const SetStatistics<Real> own = statistics(i);
       pivot[i] = own.pivot;
       gain[i] = own.rstd * tile.own_entry(kScale, i);
       shift[i] = fma(-own.offset, gain[i], tile.own_entry(kBias, i));
@@ -173,7 +181,7 @@ struct ChannelMap {
   }
 
   __device__ __forceinline__ explicit ChannelMap(const typename V::Block& tile)
-      : ChannelMap(tile, [&](int own) { return own_statistics(tile, own); }) {}
+      : ChannelMap(tile, [&](int own) { return statistics_of(tile, tile.own_channel(own)); }) {}
 
   __device__ Real distance(Real x, int i) const { return x - pivot[i % kOwn]; }
   __device__ Real from_distance(Real distance, int i) const {

@@ -7,6 +7,9 @@
 // follows it as channels.
 #pragma once
 
+#include <numeric>
+
+#include "common/column_sums.h"
 #include "common/scratch.h"
 #include "common/tiling.h"
 #include "norms/affine.h"
@@ -39,44 +42,63 @@ struct TileNorm {
   Affine affine;
   GivenStatistics given;
   Array x;
-  // Neighbouring channels that share each entry of the vectors, after `with_rows_as_channels`.
-  Divisor repeats{1};
+  // After `in_whole_chunks`, each entry of the vectors serves `repeats` neighbouring channels, or
+  // comes again after every `period` channels, `folds` times in all.
+  Divisor repeats{1}, period{1};
+  int folds = 1;
   // A set's statistics are stored once, or once for each of its channels.
   int statistic_copies = 1;
-  Divisor statistic_channels{1};  // Channels for each copy.
+  Divisor by_set_channels{1};
 
-  // Where a channel's statistics are among those of its sample.
+  __host__ __device__ int64_t set_of(int64_t channel) const {
+    return by_set_channels.value() > 1 ? by_set_channels.quotient(channel) : channel;
+  }
+
+  // The shape of a summing pass's results: the folds of a part count as more parts.
+  SetsShape unfolded() const {
+    SetsShape result = shape;
+    result.before *= folds;
+    result.channels /= folds;
+    return result;
+  }
+
+  // Where a channel's statistics start among those of its sample.
   __host__ __device__ int64_t statistic_of(int64_t channel) const {
-    return statistic_channels.value() > 1 ? statistic_channels.quotient(channel) : channel;
+    return set_of(channel) * statistic_copies;
   }
 };
 
-// Short rows that are not whole chunks cannot be read in chunks, but in batch norm all the channels
-// of a row of the batch can. This restates such a problem with each position on `after` as a
-// channel.
+// Short rows that are not whole chunks move slowly, but batch norm can join them into longer ones.
+// This restates such a problem with channels last: each position on `after` becomes a channel, or
+// a few positions on `before` share a row.
 template <typename Norm>
-std::optional<Norm> with_rows_as_channels(Norm norm) {
+std::optional<Norm> in_whole_chunks(Norm norm) {
   constexpr int64_t kChunk = kChunkBytes / 2, kLongestRow = 2048, kFewestRows = 16;
   const SetsShape shape = norm.shape;
-  const int64_t channels = shape.channels * shape.after;
-  const bool ragged = shape.after * bytes_of(norm.x.dtype) % kChunkBytes != 0;
-  if (shape.samples > 1 || shape.set_channels > 1 || shape.before < kFewestRows ||
-      shape.after == 1 || shape.after > kLongestRow || !ragged || channels % kChunk != 0 ||
-      channels >> 31) {
+  const int64_t row = shape.after == 1 ? shape.channels : shape.after;
+  const int64_t folds = shape.after == 1 ? kChunk / std::gcd(row, kChunk) : 1;
+  const int64_t channels = folds * shape.channels * shape.after;
+  const bool ragged = row * bytes_of(norm.x.dtype) % kChunkBytes != 0;
+  if (shape.samples > 1 || shape.set_channels > 1 || shape.parameters_on_before || !ragged ||
+      row > kLongestRow || shape.before % folds != 0 || shape.before / folds < kFewestRows ||
+      channels % kChunk != 0 || channels >> 31) {
     return std::nullopt;
   }
-  norm.shape = {shape.groups, 1, shape.before, channels, 1, shape.after};
+  norm.shape = {shape.groups, 1, shape.before / folds, channels, 1, shape.after};
   norm.repeats = Divisor(shape.after);
+  norm.period = Divisor(shape.channels);
+  norm.folds = folds;
   return norm;
 }
 
-// The parts that a summing pass may have after that, in the scratch memory of `shape`. It is 0 if
-// they would be too few to occupy a GPU.
-inline int64_t parts_for_rows(SetsShape shape) {
-  constexpr int64_t kTileChannels = 512, kFewestBlocks = 128, kShortPart = 64;
-  const int64_t parts = shape.before * max_summing_parts(shape.slabs()) / shape.after;
-  const int64_t tiles = shape.groups * ceil_div(shape.channels * shape.after, kTileChannels);
-  return parts * tiles >= kFewestBlocks || parts * kShortPart >= shape.before ? parts : 0;
+// The parts that a summing pass over `joined` may have, in the scratch memory of `shape`. It is 0
+// if they would be too few to occupy a GPU.
+inline int64_t parts_for_joined(SetsShape shape, SetsShape joined) {
+  constexpr int64_t kTileChannels = 512, kFewestBlocks = 96, kShortPart = 64;
+  const int64_t room = shape.slabs_per_sample() * max_summing_parts(shape.slabs()) * shape.channels;
+  const int64_t parts = room / joined.channels;
+  const int64_t tiles = shape.groups * ceil_div(joined.channels, kTileChannels);
+  return parts * tiles >= kFewestBlocks || parts * kShortPart >= joined.before ? parts : 0;
 }
 
 struct TileNormForward : TileNorm {
@@ -126,6 +148,26 @@ struct TileNormBackwardScratch {
   Array by_tile[2];  // Sums over each tile's channels, for parameters on `before`.
 };
 
+// Where a launch leaves each sample's sums of g * normalized and of g, [samples, channels]. They
+// are null if nobody needs them, and the parameters' gradients themselves if a group has one
+// sample.
+struct SampleSums {
+  SampleSums(const TileNormBackward& norm, const TileNormBackwardScratch& scratch) {
+    const Array totals[] = {norm.d_scale, norm.d_bias};
+    for (int i = 0; i < 2; ++i)
+      arrays[i] = totals[i] && norm.shape.samples > 1 ? scratch.sums[i] : totals[i];
+  }
+
+  void add_up(const TileNormBackward& norm, cudaStream_t stream) const {
+    const SetsShape& shape = norm.shape;
+    if (shape.samples == 1) return;
+    sum_columns({shape.groups, shape.samples, shape.channels}, {arrays[0], norm.d_scale},
+                {arrays[1], norm.d_bias}, stream);
+  }
+
+  Array arrays[2];
+};
+
 // Measures the statistics, and normalizes with them unless `y` is null.
 void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream);
 void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
@@ -139,6 +181,9 @@ bool small_tile_forward(const TileNormForward& norm, bool measures, cudaStream_t
 bool small_tile_apply_backward(const TileNormBackward& norm, cudaStream_t stream);
 bool small_column_backward(const TileNormBackward& norm, cudaStream_t stream);
 bool direct_apply_forward(const TileNormForward& norm, cudaStream_t stream);
+bool whole_set_forward(const TileNormForward& norm, cudaStream_t stream);
+bool whole_set_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
+                        cudaStream_t stream);
 bool strip_forward(const TileNormForward& norm, cudaStream_t stream);
 bool strip_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
                     cudaStream_t stream);

@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
 
   if (phases.applies) {
     const GradientTerms<V> terms([&](int own) {
-      return SetTerms<Real>{own_statistics(tile, own), tile.own_entry(kSlope, own),
+      return SetTerms<Real>{statistics_of(tile, tile.own_channel(own)), tile.own_entry(kSlope, own),
                             tile.own_entry(kIntercept, own)};
     });
     tile.for_each_batch(fetch, [&](const auto& batch) {
@@ -224,12 +224,13 @@ void measure(const TileNormBackward& norm, bool applies, const TileNormBackwardS
       plan_streamed_tiles(shape.slabs(), V::needs("tile_backward", 2), {true, applies}, most_parts);
   tiling.launch(tile_norm_backward_kernel<V>, stream, norm, Phases{true, applies},
                 SumBuffers{{scratch.parts[0], scratch.parts[1]}});
-  const int64_t rows = shape.slabs_per_sample() * tiling.parts;
+  const int64_t rows = shape.slabs_per_sample() * tiling.parts * norm.folds;
   const ColumnSum first = {scratch.parts[0], products}, second = {scratch.parts[1], sums};
   if (norm.repeats.value() > 1) {
     SetMerge(shape, rows).launch(sum_sets_kernel<typename V::Real>, stream, first, second);
   } else {
-    sum_columns({shape.groups * shape.samples, rows, shape.channels}, first, second, stream);
+    sum_columns({shape.groups * shape.samples, rows, norm.unfolded().channels}, first, second,
+                stream);
   }
 }
 
@@ -246,14 +247,11 @@ template <typename V>
 void run(TileNormBackward norm, const TileNormBackwardScratch& scratch, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
   const Array totals[] = {norm.d_scale, norm.d_bias};
+  const SampleSums by_sample(norm, scratch);
   SumBuffers buffers = {};
-  Array* partials = V::kOnBefore ? buffers.by_tile : buffers.by_channel;
-  const bool summed_already = !V::kOnBefore && shape.samples == 1;
   for (int i = 0; i < 2; ++i) {
-    if (totals[i])
-      partials[i] = V::kOnBefore     ? scratch.by_tile[i]
-                    : summed_already ? totals[i]
-                                     : scratch.sums[i];
+    if (!V::kOnBefore) buffers.by_channel[i] = by_sample.arrays[i];
+    if (V::kOnBefore && totals[i]) buffers.by_tile[i] = scratch.by_tile[i];
   }
   const bool applies = norm.d_x || V::kOnBefore;
 
@@ -274,11 +272,9 @@ void run(TileNormBackward norm, const TileNormBackwardScratch& scratch, cudaStre
       tiling = apply<V>(norm, buffers, stream);
     }
   }
-  if (summed_already) return;
-  const RowsShape rows = V::kOnBefore
-                             ? RowsShape{shape.groups, shape.samples * tiling->tiles, shape.before}
-                             : RowsShape{shape.groups, shape.samples, shape.channels};
-  sum_columns(rows, {partials[0], totals[0]}, {partials[1], totals[1]}, stream);
+  if (!V::kOnBefore) return by_sample.add_up(norm, stream);
+  sum_columns({shape.groups, shape.samples * tiling->tiles, shape.before},
+              {buffers.by_tile[0], totals[0]}, {buffers.by_tile[1], totals[1]}, stream);
 }
 
 }  // namespace
@@ -286,8 +282,8 @@ void run(TileNormBackward norm, const TileNormBackwardScratch& scratch, cudaStre
 void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   Scratch layout = scratch;
   const TileNormBackwardScratch parts(layout, norm.shape, compute_dtype(norm.x.dtype));
-  if (small_column_backward(norm, stream) || strip_backward(norm, parts, stream) ||
-      crew_backward(norm, scratch, stream))
+  if (whole_set_backward(norm, parts, stream) || small_column_backward(norm, stream) ||
+      strip_backward(norm, parts, stream) || crew_backward(norm, scratch, stream))
     return;
   with_variant(norm.shape, {norm.x, norm.d_y, norm.d_x},
                [&]<typename V>(V) { run<V>(norm, parts, stream); });
@@ -298,10 +294,10 @@ void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStre
   if (small_tile_apply_backward(norm, stream)) return;
   const bool sums = norm.d_scale || norm.d_bias;
   const bool one_pass = sums && !norm.slope.values && !norm.intercept.values;
-  const auto flat = parts_for_rows(norm.shape) > 0 ? with_rows_as_channels(norm) : std::nullopt;
-  const int64_t most_parts =
-      flat ? parts_for_rows(norm.shape) : max_summing_parts(norm.shape.slabs());
-  const TileNormBackward best = flat.value_or(norm);
+  const auto joined = in_whole_chunks(norm);
+  const int64_t joined_parts = joined ? parts_for_joined(norm.shape, joined->shape) : 0;
+  const int64_t most_parts = joined_parts ? joined_parts : max_summing_parts(norm.shape.slabs());
+  const TileNormBackward& best = joined_parts ? *joined : norm;
   with_variant(best.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
     if (sums)
       measure<V>(best, one_pass && norm.d_x, parts, most_parts, norm.d_scale, norm.d_bias, stream);

@@ -39,21 +39,8 @@ __device__ __forceinline__ void load_parameters(const TileNorm& norm, const type
 }
 
 // A set's entry in a table of statistics.
-__device__ ChannelStatistics<float> as_statistics(Message message) {
+__device__ SetStatistics<float> as_statistics(Message message) {
   return {message.values[0], message.values[1], message.values[2]};
-}
-
-__device__ __forceinline__ void save_sets(const TileNormForward& norm, const Message* by_set,
-                                          int64_t slab, int sets) {
-#pragma unroll 1
-  for (int set = threadIdx.x; set < sets; set += blockDim.x) {
-    const auto [rstd, pivot, offset] = as_statistics(by_set[set]);
-#pragma unroll 1
-    for (int copy = 0; copy < norm.statistic_copies; ++copy) {
-      save_statistics(norm.statistics, (slab * sets + set) * norm.statistic_copies + copy, rstd,
-                      {0, pivot, offset, 0});
-    }
-  }
 }
 
 // Like `normalize_batch`, but with all items under way together. A crew has too few warps to hide
@@ -114,7 +101,12 @@ __global__ void __launch_bounds__(kMaxCrewBlock, 2)
     if (kSlabIsSet<V>) load_parameters<V>(norm, tile, slab);
     crew.receive();
     // The last block has the least data, and here the others are not waiting for it.
-    if (tile.part + 1 == crews.tiling.parts) save_sets(norm, by_set, slab, crews.sets);
+    const int saved_sets = tile.part + 1 == crews.tiling.parts ? crews.sets : 0;
+#pragma unroll 1
+    for (int set = threadIdx.x; set < saved_sets; set += blockDim.x) {
+      const auto [rstd, pivot, offset] = as_statistics(by_set[set]);
+      store_statistics(norm, slab * crews.sets + set, rstd, {.pivot = pivot, .offset = offset});
+    }
 
     const ChannelMap<V> map(tile, [&](int own) { return as_statistics(by_set[crew.set_of(own)]); });
     trips.come_back([&](const auto& batch) { normalize_at_once<V>(norm, tile, map, batch); });

@@ -14,20 +14,24 @@ struct Direct {
   Bits* y;
   const float* vectors[kVectors];
   uint32_t chunks;
-  Divisor run, channels;  // A run is the chunks that follow each other with the same channels.
+  // A row, and the channels. They count chunks if they consist of whole ones.
+  Divisor run, channels;
   float epsilon;
   Activation activation;
 };
 
-template <typename F, bool kChannelsLast>
+// A chunk has kOwn channels: all its elements' with channels last, and otherwise one or two.
+template <typename F, int kOwn>
 __global__ void direct_apply_kernel(const __grid_constant__ Direct direct) {
-  constexpr int kOwn = kChannelsLast ? F::kChunk : 1;
+  constexpr bool kChannelsLast = kOwn == F::kChunk;
   const uint32_t chunk = blockIdx.x * blockDim.x + threadIdx.x;
   if (chunk >= direct.chunks) return;
   Bits bits[1];
   load_chunk<F>({}, reinterpret_cast<const char*>(direct.x + chunk), bits[0]);
-  const uint32_t run = kChannelsLast ? chunk : direct.run.quotient(chunk);
-  const uint32_t channel = (run - direct.channels.quotient(run) * direct.channels.value()) * kOwn;
+  const ChunkRows rows(direct.run, chunk * F::kChunk);
+  const uint32_t run = kChannelsLast ? chunk : kOwn == 1 ? direct.run.quotient(chunk) : rows.first;
+  const uint32_t channel = run - direct.channels.quotient(run) * direct.channels.value();
+  const uint32_t channels[] = {channel, channel + 1 == direct.channels.value() ? 0 : channel + 1};
   float own[kVectors][kOwn];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
@@ -35,9 +39,10 @@ __global__ void direct_apply_kernel(const __grid_constant__ Direct direct) {
     for (float& value : own[v]) value = v == kScales || v == kVariances;
     if (!direct.vectors[v]) continue;
     if constexpr (kChannelsLast) {
-      load_entries<F>(direct.vectors[v] + channel, own[v]);
+      load_entries<F>(direct.vectors[v] + channel * kOwn, own[v]);
     } else {
-      own[v][0] = __ldg(direct.vectors[v] + channel);
+#pragma unroll
+      for (int c = 0; c < kOwn; ++c) own[v][c] = __ldg(direct.vectors[v] + channels[c]);
     }
   }
 
@@ -45,9 +50,11 @@ __global__ void direct_apply_kernel(const __grid_constant__ Direct direct) {
   unpack<F>({}, bits, x);
 #pragma unroll
   for (int i = 0; i < F::kChunk; ++i) {
-    const int c = i % kOwn;
-    const float gain = rsqrt(own[kVariances][c] + direct.epsilon) * own[kScales][c];
-    x[i] = fma(x[i] - own[kPivots][c], gain, fma(-own[kOffsets][c], gain, own[kBiases][c]));
+    const auto mapped = [&](int c) {
+      const float gain = rsqrt(own[kVariances][c] + direct.epsilon) * own[kScales][c];
+      return fma(x[i] - own[kPivots][c], gain, fma(-own[kOffsets][c], gain, own[kBiases][c]));
+    };
+    x[i] = kOwn == 2 ? rows.pick({mapped(0), mapped(kOwn - 1)}, i) : mapped(i % kOwn);
   }
   // The hint keeps the activations out of the code that is fetched first.
   if (__builtin_expect(direct.activation != Activation::kNone, 0)) activate(direct.activation, x);
@@ -58,9 +65,12 @@ __global__ void direct_apply_kernel(const __grid_constant__ Direct direct) {
 template <typename F>
 bool run(const TileNormForward& norm, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
-  const bool channels_last = shape.after == 1;
-  const int64_t chunks = shape.before * shape.channels * shape.after / F::kChunk;
-  if ((channels_last ? shape.channels : shape.after) % F::kChunk != 0) return false;
+  const bool channels_last = shape.after == 1, whole_rows = shape.after % F::kChunk == 0;
+  const int64_t count = shape.before * shape.channels * shape.after, chunks = count / F::kChunk;
+  const bool in_chunks = channels_last
+                             ? shape.channels % F::kChunk == 0
+                             : count % F::kChunk == 0 && ChunkRows::suit(shape.after, F::kChunk);
+  if (!in_chunks) return false;
   // With channels last, a thread reads ten times as many bytes of vectors as of data.
   if (chunks > tuned("tile_direct", "chunks", channels_last ? 1 << 17 : 1 << 19)) return false;
   const auto vector = [](Parameter parameter) { return parameter.values.as<const float>(); };
@@ -70,13 +80,15 @@ bool run(const TileNormForward& norm, cudaStream_t stream) {
       .vectors = {vector(norm.affine.scale), vector(norm.affine.bias), vector(norm.given.pivot),
                   vector(norm.given.offset), vector(norm.given.var)},
       .chunks = static_cast<uint32_t>(chunks),
-      .run = Divisor(channels_last ? 1 : shape.after / F::kChunk),
+      .run = Divisor(whole_rows ? shape.after / F::kChunk : shape.after),
       .channels = Divisor(channels_last ? shape.channels / F::kChunk : shape.channels),
       .epsilon = static_cast<float>(norm.epsilon),
       .activation = norm.affine.activation,
   };
   const int threads = tuned("tile_direct", "threads", 128);
-  launch(channels_last ? direct_apply_kernel<F, true> : direct_apply_kernel<F, false>,
+  launch(channels_last ? direct_apply_kernel<F, F::kChunk>
+         : whole_rows  ? direct_apply_kernel<F, 1>
+                       : direct_apply_kernel<F, 2>,
          ceil_div(chunks, threads), {threads}, stream, direct);
   return true;
 }
@@ -85,11 +97,7 @@ bool run(const TileNormForward& norm, cudaStream_t stream) {
 
 bool direct_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
   if (norm.shape.groups > 1 || norm.x.dtype != norm.y.dtype) return false;
-  bool launched = false;
-  with_format(norm.x.dtype, [&]<typename F>(F) {
-    if constexpr (F::kChunk > 2) launched = run<F>(norm, stream);
-  });
-  return launched;
+  return try_format(norm.x.dtype, [&]<typename F>(F) { return run<F>(norm, stream); });
 }
 
 }  // namespace jax_norms

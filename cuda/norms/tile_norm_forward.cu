@@ -9,8 +9,8 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
                                                 const typename V::Block& tile) {
   using Real = typename V::Real;
   const int set_channels = norm.shape.set_channels, sets = tile.channels / set_channels;
-  const int64_t first_statistic =
-      norm.statistic_of(tile.first_channel) + tile.slab * norm.statistic_of(norm.shape.channels);
+  const int64_t first_set =
+      norm.set_of(tile.first_channel) + tile.slab * norm.set_of(norm.shape.channels);
   tile.share(sets, [&](int set, int member, int lanes) {
     const int first = set * set_channels, parts = set < sets ? set_channels * tiling.parts : 0;
     const Moments<Real> moments = merge_moments<Real>(
@@ -27,13 +27,13 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
         },
         [&](auto& values) { sum_shared_task(values, lanes); });
     if (set >= sets) return;
+    const Real rstd = moments.inverse_deviation(norm.epsilon);
     for (int channel = first + member; channel < first + set_channels; channel += lanes) {
-      tile.entry(kRstd, channel) = moments.inverse_deviation(norm.epsilon);
+      tile.entry(kRstd, channel) = rstd;
       tile.entry(kPivot, channel) = moments.pivot;
       tile.entry(kOffset, channel) = moments.offset;
     }
-    if (tile.part == 0)
-      store_statistics(norm, first_statistic + set * norm.statistic_copies, moments, member, lanes);
+    if (tile.part == 0) store_statistics(norm, first_set + set, rstd, moments, member, lanes);
   });
 }
 
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(SetMerge::kMaxThreads)
       },
       [&](auto& values) { team.template reduce<Sum>(values); });
   if (count == 0) return;
-  store_statistics(norm, int64_t{set} * norm.statistic_copies, moments, place.member,
+  store_statistics(norm, set, moments.inverse_deviation(norm.epsilon), moments, place.member,
                    merge.team.threads);
 }
 
@@ -118,7 +118,7 @@ void measure(const TileNormForward& norm, Array parts, int64_t most_parts, cudaS
   const Tiling tiling =
       plan_streamed_tiles(shape.slabs(), V::needs("tile_forward", 1), phases, most_parts);
   tiling.launch(tile_norm_forward_kernel<V>, stream, norm, phases, parts);
-  SetMerge(shape, shape.slabs_per_sample() * tiling.parts)
+  SetMerge(norm.unfolded(), shape.slabs_per_sample() * tiling.parts * norm.folds)
       .launch(merge_sets_kernel<typename V::Real>, stream, norm, parts);
 }
 
@@ -159,13 +159,14 @@ void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream
 void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream) {
   Scratch layout = scratch;
   const TileNormForwardScratch parts(layout, norm.shape, compute_dtype(norm.x.dtype));
-  if (small_tile_forward(norm, true, stream) || strip_forward(norm, stream) ||
-      crew_forward(norm, scratch, stream))
+  if (whole_set_forward(norm, stream) || small_tile_forward(norm, true, stream) ||
+      strip_forward(norm, stream) || crew_forward(norm, scratch, stream))
     return;
-  const int64_t most_parts = norm.y ? 0 : parts_for_rows(norm.shape);
-  if (const auto flat = most_parts > 0 ? with_rows_as_channels(norm) : std::nullopt) {
-    return with_variant(flat->shape, {norm.x},
-                        [&]<typename V>(V) { measure<V>(*flat, parts.parts, most_parts, stream); });
+  const auto joined = norm.y ? std::nullopt : in_whole_chunks(norm);
+  if (const int64_t most_parts = joined ? parts_for_joined(norm.shape, joined->shape) : 0) {
+    return with_variant(joined->shape, {norm.x}, [&]<typename V>(V) {
+      measure<V>(*joined, parts.parts, most_parts, stream);
+    });
   }
   with_variant(norm.shape, {norm.x, norm.y}, [&]<typename V>(V) { run<V>(norm, parts, stream); });
 }
@@ -174,7 +175,7 @@ void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
   if (direct_apply_forward(norm, stream) || small_tile_forward(norm, false, stream)) return;
   // Only batch norm's training has an offset, and it has just measured.
   const bool measured = static_cast<bool>(norm.given.offset.values);
-  const TileNormForward best = with_rows_as_channels(norm).value_or(norm);
+  const TileNormForward best = in_whole_chunks(norm).value_or(norm);
   with_variant(best.shape, {norm.x, norm.y},
                [&]<typename V>(V) { apply<V>(best, measured, stream); });
 }

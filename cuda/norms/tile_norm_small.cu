@@ -1,6 +1,7 @@
 // The norms of tile_norm.h on inputs so small that only latency counts. A block takes one set, or a
 // few that share their sectors, with an element or a few for each thread, and does without tables
 // and staging.
+#include "common/element.cuh"
 #include "common/tuning.h"
 #include "norms/moments.cuh"
 #include "norms/tile_norm.cuh"
@@ -9,61 +10,34 @@ namespace jax_norms {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxOwn = 4;
+// Elements for each thread, if not one. Many are only for sets with one entry of the parameters.
+constexpr int kFewOwn = 4, kManyOwn = 16;
+constexpr int kMaxElements = kMaxThreads * kFewOwn;  // In a block.
+
 constexpr int kFewestBlocks = 32;  // Below this, more blocks beat fewer accesses.
 
-// An element on its way from memory. `value` waits for it, so that comes when all are under way.
-// Loads of the two widths into one register would wait for each other too.
-template <typename Real>
-struct Loading {
-  Real wide = 0;
-  uint16_t narrow = 0;
-
-  __device__ __forceinline__ void start(Array array, uint32_t index) {
-    if (is_wide(array)) wide = array.as<Real>()[index];
-    if (!is_wide(array)) narrow = array.as<uint16_t>()[index];
-  }
-
-  __device__ __forceinline__ Real value(Array array) const {
-    if (is_wide(array)) return wide;
-    return array.dtype == DType::kBFloat16 ? __uint_as_float(narrow << 16)
-                                           : __half2float(__ushort_as_half(narrow));
-  }
-
-  __device__ static bool is_wide(Array array) {
-    return sizeof(Real) == 8 || array.dtype == DType::kFloat32;
-  }
-};
-
-template <typename Real>
-__device__ __forceinline__ void store_element(Array array, uint32_t index, Real value) {
-  if (sizeof(Real) == 8 || array.dtype == DType::kFloat32) {
-    array.as<Real>()[index] = value;
-  } else {
-    array.as<uint16_t>()[index] = array.dtype == DType::kBFloat16
-                                      ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
-                                      : __half_as_ushort(__float2half_rn(value));
-  }
-}
+template <int kOwn>
+constexpr int kThreadBound = std::min(kMaxThreads, kMaxElements / kOwn);
 
 struct SmallPlan {
   int set_bits;  // A block has 2^set_bits sets.
   uint32_t set_size, all_sets;
   Divisor sets, samples, run, after;  // A run is a set's elements at one `before`.
+  uint32_t gap, sample_size;          // The gap is from the end of a run to the start of the next.
 };
 
 // What a thread knows of each of its elements.
-template <typename Real, int kOwn>
+template <typename F, int kOwn>
 struct Elements {
+  using Real = typename F::Real;
   uint32_t set, member, members;  // The set counts across samples.
   uint32_t sample, first_channel;
   uint32_t index[kOwn];
   bool has[kOwn];
-  Loading<Real> loading[kOwn];  // Until it is `x`.
+  Loading<F> loading[kOwn];  // Until it is `x`.
   Real x[kOwn], scale[kOwn], bias[kOwn];
 
   __device__ __forceinline__ Elements(const TileNorm& norm, const SmallPlan& plan) {
-    const uint32_t before = norm.shape.before, channels = norm.shape.channels;
     member = threadIdx.x >> plan.set_bits;
     members = blockDim.x >> plan.set_bits;
     set = ((blockIdx.x - member) << plan.set_bits) + threadIdx.x;
@@ -71,18 +45,19 @@ struct Elements {
     first_channel =
         (set - sample * plan.sets.value()) * static_cast<uint32_t>(norm.shape.set_channels);
     const uint32_t group = plan.samples.quotient(sample);
+    const uint32_t first = sample * plan.sample_size + first_channel * plan.after.value();
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       has[i] = member + i * members < plan.set_size;
       const uint32_t element = has[i] ? member + i * members : 0;
       const uint32_t position = plan.run.quotient(element),
                      within = element - position * plan.run.value();
-      index[i] =
-          ((sample * before + position) * channels + first_channel) * plan.after.value() + within;
+      index[i] = first + position * plan.gap + element;
       const uint32_t entry =
           norm.shape.parameters_on_before ? position : first_channel + plan.after.quotient(within);
-      scale[i] = entry_or<Real>(norm.affine.scale, group, entry, 1);
-      bias[i] = entry_or<Real>(norm.affine.bias, group, entry, 0);
+      const bool again = kOwn == kManyOwn && i > 0;
+      scale[i] = again ? scale[0] : entry_or<Real>(norm.affine.scale, group, entry, 1);
+      bias[i] = again ? bias[0] : entry_or<Real>(norm.affine.bias, group, entry, 0);
     }
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) loading[i].start(norm.x, index[i]);
@@ -90,10 +65,10 @@ struct Elements {
 
   // Loads the cotangent of the activation's input, normalizes `x`, and returns the set's rstd.
   __device__ __forceinline__ Real load_gradients(const TileNormBackward& norm, Real (&g)[kOwn]) {
-    Loading<Real> d_y[kOwn];
+    Loading<F> d_y[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) d_y[i].start(norm.d_y, index[i]);
-    const ChannelStatistics<Real> statistics = given_statistics<Real>(norm, sample, first_channel);
+    const SetStatistics<Real> statistics = given_statistics<Real>(norm, sample, first_channel);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       g[i] = d_y[i].value(norm.d_y);
@@ -104,12 +79,13 @@ struct Elements {
   }
 };
 
-template <typename Real, int kOwn, bool kMeasures>
-__global__ void __launch_bounds__(kMaxThreads)
+template <typename F, int kOwn, bool kMeasures>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
     small_forward_kernel(const __grid_constant__ SmallPlan plan,
                          const __grid_constant__ TileNormForward norm) {
-  ChannelStatistics<Real> statistics;
-  Elements<Real, kOwn> own(norm, plan);
+  using Real = typename F::Real;
+  SetStatistics<Real> statistics;
+  Elements<F, kOwn> own(norm, plan);
   if (!kMeasures) statistics = given_statistics<Real>(norm, own.sample, own.first_channel);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) own.x[i] = own.loading[i].value(norm.x);
@@ -119,14 +95,13 @@ __global__ void __launch_bounds__(kMaxThreads)
         [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < kOwn; ++i) {
-            const Real x = own.x[i];
-            if (own.has[i]) visit({1, norm.centered ? x : 0, 0, norm.centered ? 0 : x * x});
+            const Real x = own.has[i] ? own.x[i] : 0;
+            visit({Real(own.has[i]), norm.centered ? x : 0, 0, norm.centered ? 0 : x * x});
           }
         },
         [&](auto& values) { teams.sum(values); });
     statistics = {moments.inverse_deviation(norm.epsilon), moments.pivot, moments.offset};
-    store_statistics(norm, int64_t{own.set} * norm.statistic_copies, moments, own.member,
-                     own.members);
+    store_statistics(norm, own.set, statistics.rstd, moments, own.member, own.members);
     if (!norm.y) return;
   }
   const Real scale_offset = norm.affine.scale_offset;
@@ -137,16 +112,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   activate(norm.affine.activation, own.x);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (own.has[i]) store_element(norm.y, own.index[i], own.x[i]);
+    if (own.has[i]) store_element<F>(norm.y, own.index[i], own.x[i]);
   }
 }
 
 // For one sample, and sets of one channel.
-template <typename Real, int kOwn>
-__global__ void __launch_bounds__(kMaxThreads)
+template <typename F, int kOwn>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
     small_backward_kernel(const __grid_constant__ SmallPlan plan,
                           const __grid_constant__ TileNormBackward norm) {
-  Elements<Real, kOwn> own(norm, plan);
+  using Real = typename F::Real;
+  Elements<F, kOwn> own(norm, plan);
   const Real slope = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
   const Real intercept = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
   Real g[kOwn], sums[2] = {};
@@ -158,7 +134,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     sums[1] += g[i];
     const Real through_statistics = norm.slope.values ? fma(slope, own.x[i], intercept) : intercept;
     if (norm.d_x)
-      store_element(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
   }
   if (!norm.d_scale && !norm.d_bias) return;
   InterleavedTeams<Real>(plan.set_bits).sum(sums);
@@ -167,25 +143,26 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // The gradient of the parameters at one position on `before`, from a warp.
-template <typename Real>
+template <typename F>
 __device__ __forceinline__ void sum_position(const SmallPlan& plan, const TileNormBackward& norm,
                                              uint32_t position) {
+  using Real = typename F::Real;
   const uint32_t before = norm.shape.before, channels = norm.shape.channels;
   const Real scale_offset = norm.affine.scale_offset;
   const Real scale = entry_or<Real>(norm.affine.scale, 0, position, 1) + scale_offset;
   const Real bias = entry_or<Real>(norm.affine.bias, 0, position, 0);
   Real sums[2] = {};
 #pragma unroll 1
-  for (uint32_t first = threadIdx.x % kWarp; first < plan.all_sets; first += kMaxOwn * kWarp) {
-    Real normalized[kMaxOwn], g[kMaxOwn];
+  for (uint32_t first = threadIdx.x % kWarp; first < plan.all_sets; first += kFewOwn * kWarp) {
+    Real normalized[kFewOwn], g[kFewOwn];
 #pragma unroll
-    for (int i = 0; i < kMaxOwn; ++i) {
+    for (int i = 0; i < kFewOwn; ++i) {
       const uint32_t set = min(first + i * kWarp, plan.all_sets - 1);
       const uint32_t index = set + (plan.sets.quotient(set) * (before - 1) + position) * channels;
-      const ChannelStatistics<Real> statistics = {norm.given.rstd.values.as<Real>()[set],
-                                                  entry_or<Real>(norm.given.pivot, 0, set, 0),
-                                                  entry_or<Real>(norm.given.offset, 0, set, 0)};
-      Loading<Real> d_y, x;
+      const SetStatistics<Real> statistics = {norm.given.rstd.values.as<Real>()[set],
+                                              entry_or<Real>(norm.given.pivot, 0, set, 0),
+                                              entry_or<Real>(norm.given.offset, 0, set, 0)};
+      Loading<F> d_y, x;
       d_y.start(norm.d_y, index);
       x.start(norm.x, index);
       g[i] = d_y.value(norm.d_y);
@@ -194,7 +171,7 @@ __device__ __forceinline__ void sum_position(const SmallPlan& plan, const TileNo
     backpropagate(norm.affine.activation, g,
                   [&](int i) { return fma(normalized[i], scale, bias); });
 #pragma unroll
-    for (int i = 0; i < kMaxOwn; ++i) {
+    for (int i = 0; i < kFewOwn; ++i) {
       if (first + i * kWarp >= plan.all_sets) continue;
       sums[0] = fma(g[i], normalized[i], sums[0]);
       sums[1] += g[i];
@@ -207,17 +184,18 @@ __device__ __forceinline__ void sum_position(const SmallPlan& plan, const TileNo
 
 // For one group with its parameters on `before`. The blocks after those of the sets read the data
 // again for the parameters' gradients, which is quicker than a second launch.
-template <typename Real, int kOwn>
-__global__ void __launch_bounds__(kMaxThreads)
+template <typename F, int kOwn>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
     small_column_backward_kernel(const __grid_constant__ SmallPlan plan,
                                  const __grid_constant__ TileNormBackward norm) {
+  using Real = typename F::Real;
   const uint32_t set_blocks = plan.all_sets >> plan.set_bits;
   if (blockIdx.x >= set_blocks) {
     const uint32_t position = ((blockIdx.x - set_blocks) * blockDim.x + threadIdx.x) / kWarp;
-    if (position < plan.set_size) sum_position<Real>(plan, norm, position);
+    if (position < plan.set_size) sum_position<F>(plan, norm, position);
     return;
   }
-  Elements<Real, kOwn> own(norm, plan);
+  Elements<F, kOwn> own(norm, plan);
   Real g[kOwn], terms[2] = {};
   const Real scale_offset = norm.affine.scale_offset;
 #pragma unroll
@@ -235,69 +213,88 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (own.has[i])
-      store_element(norm.d_x, own.index[i], fma(g[i], rstd, fma(terms[0], own.x[i], terms[1])));
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd, fma(terms[0], own.x[i], terms[1])));
   }
 }
 
-// Launches `pick(Real(), own)`, the kernel for `own` elements a thread, if the input is small.
+// Elements for each thread. Its fixed costs count once the threads no longer all run at once.
+int choose_own(int64_t elements, int64_t block_elements, bool one_entry) {
+  const int usual = elements > 1 << 19 && block_elements > kFewOwn * kWarp ? kManyOwn
+                    : elements > 1 << 16 && block_elements > 2 * kWarp     ? kFewOwn
+                                                                           : 1;
+  const int wanted = tuned("tile_small", "own", usual);
+  if (wanted > kFewOwn && one_entry) return kManyOwn;
+  return wanted > 1 || block_elements > kMaxThreads ? kFewOwn : 1;
+}
+
+// Launches `pick(format, own)`, the kernel for `own` elements a thread, if the input is small.
 // After the blocks of the sets come at least `extra_warps` warps.
 template <typename Norm, typename Pick>
-bool run_if_small(const Norm& norm, int64_t extra_warps, cudaStream_t stream, Pick pick) {
+bool run_if_small(const Norm& norm, std::initializer_list<Array> arrays, int64_t extra_warps,
+                  cudaStream_t stream, Pick pick) {
   const SetsShape shape = norm.shape;
   const int64_t sets = shape.statistics() / shape.set_channels, size = shape.set_size();
-  if (size > kMaxThreads * kMaxOwn) return false;
+  if (size > kMaxElements) return false;
   // Sets whose elements lie alone share a block with their neighbours in the sector.
   const int64_t run = shape.set_channels * shape.after;
-  const int64_t neighbours = std::min(
-      {kMaxInterleaved / run, kMaxThreads * kMaxOwn / size, sets & -sets, sets / kFewestBlocks});
+  const int64_t neighbours =
+      std::min({kMaxInterleaved / run, kMaxElements / size, sets & -sets, sets / kFewestBlocks});
   const int set_bits = std::bit_width<uint64_t>(std::max<int64_t>(neighbours, 1)) - 1;
   // Blocks of less than a warp waste threads, and those that use little of a sector waste accesses.
   const int64_t cost = (sets >> set_bits) * std::max<int64_t>(size << set_bits, kWarp);
-  if (cost > tuned("tile_small", "elements", run << set_bits < 4 ? 1 << 15 : 1 << 18)) return false;
-  const bool single = size << set_bits <= kMaxThreads;
-  const int threads = round_up(ceil_div(size, single ? 1 : kMaxOwn) << set_bits, kWarp);
+  const bool one_entry = shape.set_channels == 1 && !shape.parameters_on_before;
+  const int most = run << set_bits < 4 ? 1 << 16
+                   : !one_entry        ? 1 << 18
+                   : run < kWarp       ? 1 << 19
+                                       : 1 << 20;
+  if (cost > tuned("tile_small", "elements", most)) return false;
+  const int own = choose_own(cost, size << set_bits, one_entry);
+  const int threads = round_up(ceil_div(size, own) << set_bits, kWarp);
   const SmallPlan plan = {set_bits,
                           static_cast<uint32_t>(size),
                           static_cast<uint32_t>(sets),
                           Divisor(shape.channels / shape.set_channels),
                           Divisor(shape.samples),
-                          Divisor(shape.set_channels * shape.after),
-                          Divisor(shape.after)};
-  const auto with_real = [&](auto real) {
-    return single ? pick(real, std::integral_constant<int, 1>())
-                  : pick(real, std::integral_constant<int, kMaxOwn>());
-  };
-  launch(norm.x.dtype == DType::kFloat64 ? with_real(0.0) : with_real(0.0f),
-         (sets >> set_bits) + ceil_div(extra_warps, threads / kWarp), {threads}, stream, plan,
-         norm);
+                          Divisor(run),
+                          Divisor(shape.after),
+                          static_cast<uint32_t>(shape.channels * shape.after - run),
+                          static_cast<uint32_t>(shape.before * shape.channels * shape.after)};
+  with_format(arrays, [&](auto format) {
+    launch(own == 1         ? pick(format, std::integral_constant<int, 1>())
+           : own == kFewOwn ? pick(format, std::integral_constant<int, kFewOwn>())
+                            : pick(format, std::integral_constant<int, kManyOwn>()),
+           (sets >> set_bits) + ceil_div(extra_warps, threads / kWarp), {threads}, stream, plan,
+           norm);
+  });
   return true;
 }
 
 }  // namespace
 
 bool small_tile_forward(const TileNormForward& norm, bool measures, cudaStream_t stream) {
-  return run_if_small(norm, 0, stream, [&]<typename Real, typename Own>(Real, Own) {
-    return measures ? small_forward_kernel<Real, Own::value, true>
-                    : small_forward_kernel<Real, Own::value, false>;
+  return run_if_small(norm, {norm.x, norm.y}, 0, stream, [&]<typename F, typename Own>(F, Own) {
+    return measures ? small_forward_kernel<F, Own::value, true>
+                    : small_forward_kernel<F, Own::value, false>;
   });
 }
 
 bool small_tile_apply_backward(const TileNormBackward& norm, cudaStream_t stream) {
-  return run_if_small(norm, 0, stream, []<typename Real, typename Own>(Real, Own) {
-    return small_backward_kernel<Real, Own::value>;
-  });
+  return run_if_small(
+      norm, {norm.x, norm.d_y, norm.d_x}, 0, stream,
+      []<typename F, typename Own>(F, Own) { return small_backward_kernel<F, Own::value>; });
 }
 
 bool small_column_backward(const TileNormBackward& norm, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
   // One warp goes through all the sets, so they must be few.
-  constexpr int kMostSets = 4 * kMaxOwn * kWarp;
+  constexpr int kMostSets = 4 * kFewOwn * kWarp;
   if (!shape.parameters_on_before || shape.groups > 1 || !norm.d_x ||
       shape.statistics() > kMostSets)
     return false;
-  return run_if_small(norm, norm.d_scale || norm.d_bias ? shape.before : 0, stream,
-                      []<typename Real, typename Own>(Real, Own) {
-                        return small_column_backward_kernel<Real, Own::value>;
+  return run_if_small(norm, {norm.x, norm.d_y, norm.d_x},
+                      norm.d_scale || norm.d_bias ? shape.before : 0, stream,
+                      []<typename F, typename Own>(F, Own) {
+                        return small_column_backward_kernel<F, std::min(Own::value, kFewOwn)>;
                       });
 }
 

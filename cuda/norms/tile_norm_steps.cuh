@@ -29,7 +29,7 @@ __device__ __forceinline__ void measure_sets(const TileNormForward& norm,
     });
   });
   tile.sum_sets(sets, set_channels, first, [&](int set, const Real(&total)[1]) {
-    const Real count = tile.first_batch_positions() * set_channels;
+    const Real count = tile.first_batch_positions(set * set_channels) * set_channels;
     pivot_of(set) = norm.centered ? divide(total[0], count) : 0;
   });
   __syncthreads();
@@ -121,7 +121,7 @@ __device__ __forceinline__ void add_to_sums(const typename V::Block::Item& item,
 
 template <typename Real>
 struct SetTerms {
-  ChannelStatistics<Real> statistics;
+  SetStatistics<Real> statistics;
   Real slope, intercept;
 };
 

@@ -34,8 +34,7 @@ __device__ __forceinline__ auto parameter_loader(const Affine& affine, uint32_t 
 template <typename AnyStrip>
 __device__ __forceinline__ void read_normalized(
     const AnyStrip& strip, const typename AnyStrip::Batch& batch,
-    const ChannelStatistics<float> (&statistics)[AnyStrip::kOwn],
-    typename AnyStrip::Values& values) {
+    const SetStatistics<float> (&statistics)[AnyStrip::kOwn], typename AnyStrip::Values& values) {
   strip.read(batch, 0, values);
 #pragma unroll
   for (int i = 0; i < AnyStrip::kCount; ++i) {
@@ -85,7 +84,7 @@ __global__ void __launch_bounds__(kMaxStripBlock, kForwardBlocks)
       if (!__any_sync(~0u, again)) break;
     }
 
-    ChannelStatistics<float> statistics[kOwn];
+    SetStatistics<float> statistics[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       statistics[i] = {moments[i].inverse_deviation(epsilon), moments[i].pivot, moments[i].offset};
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(kMaxStripBlock, 2)
   using Values = typename Own::Values;
   constexpr int kOwn = Own::kOwn;
   Own strip(strips);
-  ChannelStatistics<float> statistics[kOwn], next[kOwn];
+  SetStatistics<float> statistics[kOwn], next[kOwn];
   const auto load_statistics = [&](int64_t shift) {
     const Words words = strip.words_at(shift);
 #pragma unroll
@@ -197,15 +196,11 @@ bool with_strip_words(SetsShape shape, std::initializer_list<Array> arrays, Laun
   const auto differs = [&](Array array) { return !array || array.dtype != dtype; };
   if (!shape.parameters_on_before || std::ranges::any_of(arrays, differs)) return false;
   const StripsShape strips = {shape.groups, shape.samples, shape.before, shape.channels};
-  bool launched = false;
-  with_format(dtype, [&]<typename F>(F) {
-    if constexpr (F::kChunk > 2) {
-      constexpr bool kPairs = StripWords<F, false>::kOwn == 2;
-      launched = shape.channels % 2 ? launcher(StripWords<F, kPairs>(), strips)
-                                    : launcher(StripWords<F, false>(), strips);
-    }
+  return try_format(dtype, [&]<typename F>(F) {
+    constexpr bool kPairs = StripWords<F, false>::kOwn == 2;
+    return shape.channels % 2 ? launcher(StripWords<F, kPairs>(), strips)
+                              : launcher(StripWords<F, false>(), strips);
   });
-  return launched;
 }
 
 }  // namespace
