@@ -86,6 +86,12 @@ def _inference_inputs(shape: Shape, dtype: str) -> Inputs:
     return _norm_inputs(2, 1)(shape, dtype)[0], statistics
 
 
+def _batch_norm_relu(axis: int) -> BenchmarkOp:
+    ours = _kernel(jax_norms.batch_norm_training, activation="relu", channel_axis=axis)
+    xla = _flax_norm(nn.BatchNorm, jax.nn.relu, use_running_average=False, axis=axis)
+    return BenchmarkOp(lambda *arguments: ours(*arguments)[0], xla, _norm_inputs(2, axis), (3, 8))
+
+
 def _sparsemax_by_sorting(x: jax.Array) -> jax.Array:
     @jax.custom_jvp
     def project(x: jax.Array) -> jax.Array:
@@ -163,12 +169,8 @@ OPS = {
         _flax_norm(nn.BatchNorm, use_running_average=True, axis=1),
         _inference_inputs,
     ),
-    "batch_norm_relu_nhwc": BenchmarkOp(
-        lambda *arguments: _kernel(jax_norms.batch_norm_training, activation="relu")(*arguments)[0],
-        _flax_norm(nn.BatchNorm, jax.nn.relu, use_running_average=False),
-        _norm_inputs(2),
-        (3, 8),
-    ),
+    "batch_norm_relu_nhwc": _batch_norm_relu(-1),
+    "batch_norm_relu_nchw": _batch_norm_relu(1),
     "channel_norm_relu": BenchmarkOp(
         _kernel(jax_norms.channel_norm, activation="relu"),
         _flax_norm(nn.LayerNorm, jax.nn.relu, reduction_axes=1, feature_axes=1),

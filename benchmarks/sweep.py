@@ -41,33 +41,39 @@ _OTHER_SHAPES = {
     ("group_norm_silu_nhwc", "float16"): "32x64x64x320",
     ("group_norm_silu_nhwc", "float32"): "16x64x64x320 64x16x16x1280 1x512x512x128",
     ("group_norm_nchw", "bfloat16"): (
-        "64x640x32x32 128x1280x16x16 8x320x128x128 8x256x256x256 2x128x512x512"
+        "64x640x32x32 128x1280x16x16 8x320x128x128 8x256x256x256 2x128x512x512 64x320x55x55 "
+        "128x512x28x28 256x1024x14x14 512x2048x7x7 8x1280x8x8 1x2048x7x7"
     ),
     ("batch_norm_relu_nhwc", "bfloat16"): (
-        "32x56x56x64 128x112x112x64 256x28x28x512 256x14x14x1024 512x7x7x2048"
+        "32x56x56x64 128x112x112x64 256x28x28x512 256x14x14x1024 512x7x7x2048 256x56x56x58 "
+        "256x224x224x3 8x56x56x64 256x1024 8x1024"
     ),
     ("batch_norm_relu_nhwc", "float32"): "64x56x56x256",
-    (
-        "batch_norm_eval_nchw",
-        "bfloat16",
-    ): "128x64x112x112 256x512x28x28 256x1024x14x14 512x2048x7x7",
+    ("batch_norm_relu_nchw", "bfloat16"): "128x256x56x56 128x288x35x35 512x2048x7x7 8x2048x7x7",
+    ("batch_norm_eval_nchw", "bfloat16"): (
+        "128x64x112x112 256x512x28x28 256x1024x14x14 512x2048x7x7 128x128x55x55 64x32x149x149"
+    ),
     ("batch_norm_eval_nchw", "float32"): "128x1024x14x14",
-    (
-        "channel_norm_relu",
-        "bfloat16",
-    ): "32x512x4096 32x512x4099 256x96x3136 512x384x196 1024x768x49",
+    ("channel_norm_relu", "bfloat16"): (
+        "32x512x4096 32x512x4099 256x96x3136 512x384x196 1024x768x49 8x768x49 16384x512x7"
+    ),
     ("channel_norm_relu", "float32"): "32x256x4099 8x2048x2048",
-    ("cross_entropy", "bfloat16"): "16x21x512x512 32x150x128x128",
+    ("cross_entropy", "bfloat16"): (
+        "16x21x512x512 32x150x128x128 16x19x513x513 64x2x512x512 4096x1000x16 32x32000x128 "
+        "16777216x2 4194304x21 1048576x150"
+    ),
+    ("rms_norm", "bfloat16"): "8x1023 256x4099 8x16384",
+    ("layer_norm", "bfloat16"): "1x1023 256x4099 8x16384",
     ("layer_norm_vmapped", "bfloat16"): "8x128x768 64x1024x768 8x2048x4096",
     ("mse", "bfloat16"): "8192x8192",
     ("mse", "float16"): "8192x8192",
     ("bce_logits", "bfloat16"): "8192x8192",
 }
+_SAME_TARGETS = {"layer_norm": "rms_norm", "batch_norm_relu_nchw": "batch_norm_relu_nhwc"}
 
 
 def _kind(workload: Workload) -> tuple[str, int]:
-    """Layer and RMS norm share their kernels and their targets."""
-    return "rms_norm" if workload.op_name == "layer_norm" else workload.op_name, len(workload.shape)
+    return _SAME_TARGETS.get(workload.op_name, workload.op_name), len(workload.shape)
 
 
 def _extent(workload: Workload) -> int:
