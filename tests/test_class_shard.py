@@ -12,6 +12,7 @@ import pytest
 import reference
 from checks import assert_close, custom_calls, normal, value_and_vjp, wide
 from conftest import on_cpu
+from kernel_tour import NO_SHORT_ROWS
 from loss_checks import check_random_cross_entropy, random_labels
 
 import jax_norms
@@ -123,7 +124,9 @@ def awkward_rows():
 
 @both_paths
 @some_options
-def test_awkward_rows_come_out_as_unsharded(options, reduction, through_primitives):
+def test_awkward_rows_come_out_as_unsharded(options, reduction, through_primitives, request):
+    if through_primitives == "cuda":  # The kernel of a real vocabulary.
+        request.getfixturevalue("override_plans")(NO_SHORT_ROWS)
     logits, labels, mask = awkward_rows()
 
     def run(logits, reduction, implementation):
@@ -146,7 +149,9 @@ def test_awkward_rows_come_out_as_unsharded(options, reduction, through_primitiv
 
 @pytest.mark.gpu
 @some_options
-def test_the_references_do_what_the_kernels_do(options):
+@pytest.mark.parametrize("plan", [{}, NO_SHORT_ROWS], ids=["threads", "teams"])
+def test_the_references_do_what_the_kernels_do(options, plan, override_plans):
+    override_plans(plan)
     # What a shard reports for a row with +inf is left open: merging it gives NaN either way.
     logits, labels, mask = (x[:-2] for x in awkward_rows())
     options = LossOptions(8, **{"label_smoothing": 0.0, "z_loss": 0.0, "softcap": None} | options)

@@ -167,7 +167,7 @@ def test_a_large_mean_does_not_cancel_the_variance(norm):
 
 
 @centered_norms
-@pytest.mark.parametrize("shape", [TALL, LONG], ids=str)
+@pytest.mark.parametrize("shape", [RAGGED, TALL, LONG], ids=str)
 def test_a_large_mean_costs_no_digits(shape, norm):
     norm.check(normal(shape, mean=30000))
 

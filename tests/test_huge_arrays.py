@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, normal, wide
+from kernel_tour import NO_WHOLE_SETS
 from loss_checks import random_labels
 
 import jax_norms
@@ -36,6 +37,7 @@ class Problem:
     data: tuple
     parameters: tuple = ()
     extend: Callable = after_zeros
+    plan: tuple = ()
 
     def last_results(self, samples, data, parameters, implementation):
         """The results and gradients, of which only the last samples leave the device."""
@@ -70,13 +72,13 @@ def batch_norm_training(channel_axis):
     return Problem(op, (normal(IMAGE, np.float16),), extend=repeated)
 
 
-def cross_entropy(shape, dtype, reduction):
+def cross_entropy(shape, dtype, reduction, axis=1):
     def op(logits, labels, mask, **options):
         return jax_norms.cross_entropy(
-            logits, labels, axis=1, mask=mask, reduction=reduction, **options
+            logits, labels, axis=axis, mask=mask, reduction=reduction, **options
         )
 
-    labels = random_labels((LAST, *shape[2:]), shape[1])
+    labels = random_labels(shape[:axis] + shape[axis + 1 :], shape[axis])
     return Problem(op, (normal(shape, dtype), labels, np.ones(labels.shape, bool)))
 
 
@@ -109,9 +111,14 @@ PROBLEMS = {
     "cross_entropy-middle-none": cross_entropy(IMAGE, np.float16, "none"),
     "cross_entropy-middle-sum": cross_entropy(IMAGE, jnp.bfloat16, "sum"),
     "cross_entropy-middle-ragged": cross_entropy((LAST, 61, 69), jnp.bfloat16, "sum"),
+    "cross_entropy-short-rows": cross_entropy((LAST, 216, 19), jnp.bfloat16, "sum", axis=2),
     "sparsemax": Problem(jax_norms.sparsemax, (normal(ROW, np.float16),)),
     "mse_loss-sum": pointwise(jax_norms.mse_loss, jnp.bfloat16, "sum"),
     "smooth_l1_loss-none": pointwise(jax_norms.smooth_l1_loss, np.float16, "none"),
+}
+PROBLEMS |= {
+    f"{name}-tiles": dataclasses.replace(PROBLEMS[name], plan=tuple(NO_WHOLE_SETS.items()))
+    for name in ("group_norm-first", "group_norm-ragged")
 }
 
 
@@ -130,5 +137,6 @@ def check_last_samples(problem, samples, implementation):
 @pytest.mark.gpu
 @pytest.mark.huge
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
-def test_offsets_beyond_31_bits(problem):
+def test_offsets_beyond_31_bits(problem, override_plans):
+    override_plans(dict(problem.plan))
     check_last_samples(problem, 2**19 + 1, "cuda")

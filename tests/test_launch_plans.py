@@ -45,7 +45,8 @@ def test_norm_widths(width, override_plans):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_cross_entropy_widths(width):
+def test_cross_entropy_widths(width, override_plans):
+    override_plans(tour.NO_SHORT_ROWS)
     rows = rows_for(width)
     check_random_cross_entropy((rows, width), "cuda", mask=np.arange(rows) % 3 != 1)
 

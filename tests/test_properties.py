@@ -11,6 +11,7 @@ import zlib
 import hypothesis
 import jax
 import jax.numpy as jnp
+import kernel_tour as tour
 import numpy as np
 import pytest
 from checks import normal
@@ -38,9 +39,9 @@ NARROW = ["bfloat16", "float32", "float16"]
 # The usual plans, and those that otherwise take an older GPU or a much larger input.
 PLANS = [
     *[{}] * 3,
-    {"device.max_cluster": 1},
-    {"tile_small.elements": 1},
-    {"tile_small.elements": 1, "tile_forward.min_blocks": 1000, "tile_backward.min_blocks": 1000},
+    tour.NO_CLUSTERS,
+    tour.NO_SMALL_ROWS | tour.NO_SHORT_ROWS | tour.NOT_SMALL | tour.NO_WHOLE_SETS,
+    tour.two_passes() | tour.SHORT_ROWS | tour.SHORT_BATCHES,
 ]
 
 

@@ -54,12 +54,12 @@ __global__ void __launch_bounds__(kMaxSmallBlock, 1)
     if (column < norm.width) sum_column<F>(norm, column);
     return;
   }
-  const uint32_t row_pieces = norm.width / P::kCount, first = blockIdx.x * row_pieces;
+  const uint32_t pieces = norm.width / P::kCount, first = blockIdx.x * pieces;
   const SetStatistics<float> statistics = norm.statistics(blockIdx.x);
   // Calls `visit(piece, normalized, d_y * scale, d_total)`. A second pass reads from the L1 cache.
   const auto for_each_piece = [&](auto visit) {
 #pragma unroll 1
-    for (uint32_t column = threadIdx.x; column < row_pieces; column += blockDim.x) {
+    for (uint32_t column = threadIdx.x; column < pieces; column += blockDim.x) {
       P x, d_y, d_total;
       typename P::Values normalized, g, scale, residual;
       x.start(norm.x, first + column);

@@ -86,7 +86,7 @@ bool run(const RowNormForward& norm, cudaStream_t stream) {
   const auto [groups, rows, width] = norm.shape;
   const int pieces = row_pieces(width, F::kChunk);
   const bool chunked = pieces < width;
-  // The direct kernel is quick enough for layer norm, on rows that it takes.
+  // Layer norm has no instance for whole chunks, where the direct kernel is quick enough.
   if (pieces == 0 || (norm.centered && chunked)) return false;
   // Many blocks of a warp or two take longer to start than they save.
   const int most_pieces = pieces < 4 * kWarp ? 256 * pieces : chunked ? 1 << 19 : 3 << 19;

@@ -133,7 +133,7 @@ __device__ __forceinline__ void store_channel_sums(const WholeSets& plan,
 }
 
 template <typename F, int kChunks>
-__global__ void __launch_bounds__(kMaxBlock, kChunks* F::kChunk <= 16 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxBlock, (kChunks * F::kChunk) <= 16 ? 2 : 1)
     whole_set_backward_kernel(const __grid_constant__ WholeSets plan,
                               const __grid_constant__ TileNormBackward norm,
                               const __grid_constant__ SampleSums by_sample) {
@@ -201,6 +201,7 @@ std::optional<WholeSets> plan_whole_sets(SetsShape shape, int chunk, bool forwar
   const int64_t count = shape.statistics() / shape.set_channels;
   const int64_t set_chunks = chunks_per_row(shape.set_size(), chunk);
   // On large inputs, tiles are quicker once a row has a few cache lines, or many if it is ragged.
+  // Forward, that holds only for whole chunks of 16-bit data.
   const bool large = count * set_chunks >= 1 << 19;
   const int64_t row_chunks = shape.after / chunk;
   const bool tiles_win = shape.after % chunk == 0 ? row_chunks >= 32 && (!forward || chunk == 8)
@@ -228,14 +229,15 @@ std::optional<WholeSets> plan_whole_sets(SetsShape shape, int chunk, bool forwar
 }  // namespace
 
 bool whole_set_forward(const TileNormForward& norm, cudaStream_t stream) {
-  return norm.y && try_format({norm.x, norm.y}, [&]<typename F>(F) {
-           const auto plan = plan_whole_sets(norm.shape, F::kChunk, true);
-           if (!plan) return false;
-           launch(plan->chunks == 2 ? whole_set_forward_kernel<F, 2>
-                                    : whole_set_forward_kernel<F, kMaxChunks>,
-                  plan->blocks(), {plan->team.block_threads()}, stream, *plan, norm);
-           return true;
-         });
+  if (!norm.y) return false;
+  return try_format({norm.x, norm.y}, [&]<typename F>(F) {
+    const auto plan = plan_whole_sets(norm.shape, F::kChunk, true);
+    if (!plan) return false;
+    launch(plan->chunks == 2 ? whole_set_forward_kernel<F, 2>
+                             : whole_set_forward_kernel<F, kMaxChunks>,
+           plan->blocks(), {plan->team.block_threads()}, stream, *plan, norm);
+    return true;
+  });
 }
 
 bool whole_set_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
