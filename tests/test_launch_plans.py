@@ -303,7 +303,7 @@ class TestStrips:
         check_random_norm("layer_norm", shape, "cuda", axis=1, activation="silu")
         check_random_norm("rms_norm", shape, "cuda", np.float32, axis=1, scale_offset=1.0)
 
-    @pytest.mark.parametrize("inner", [2, 3, 48, 50, 59])
+    @pytest.mark.parametrize("inner", [2, 3, 7, 13, 48, 50, 59])
     def test_float16(self, inner):
         options = {"axis": 1, "activation": "relu"}
         check_random_norm("layer_norm", (14, 77, inner), "cuda", jnp.float16, **options)

@@ -57,6 +57,10 @@ bool is_better(const Candidate& next, const Candidate& best, WalkNeeds needs) {
   // If all rows start at once, the time is all latency, and fewer columns a thread are quicker.
   const RowsShape shape = best.walk.shape;
   if (best.resident_rows() >= shape.groups * shape.rows && best.walk.team.blocks == 1) return false;
+  // Over a few steps, more squads would mostly add sums to store, which is slow on ragged rows.
+  const bool ragged = shape.width % needs.chunk != 0;
+  if (needs.sums_columns && ragged && 4 * best.resident_rows() >= shape.groups * shape.rows)
+    return false;
   // Beyond about 8 KB of each array on a multiprocessor, more in flight measured slower. With
   // 16-bit data, though, a lone block or a cluster then spends too long in its reductions.
   const int multiprocessors = current_device().multiprocessors;

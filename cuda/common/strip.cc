@@ -16,8 +16,8 @@ std::optional<Strips> plan_strips(StripsShape shape, StripNeeds needs) {
   if (shape.samples * row_words >> 28) return std::nullopt;
   // The last word must be inside the array.
   if (odd && shape.groups * shape.samples * shape.rows % 2 != 0) return std::nullopt;
-  // Tiles are quicker on rows of one chunk, and on odd ones of less than a sector.
-  const int min_words = odd || row_words == kChunkWords ? kSectorWords : 1;
+  // Tiles are quicker on rows of one chunk, and on odd ones of less.
+  const int min_words = odd ? kChunkWords : row_words == kChunkWords ? kSectorWords : 1;
   if (row_words < tuned(name, "min_words", min_words)) return std::nullopt;
 
   // Sectors that two strips write in part cost a forward pass half its time again, and computing

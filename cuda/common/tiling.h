@@ -43,13 +43,13 @@ struct Tiling {
   int tile_channels;
   uint32_t tiles, parts;  // Blocks across the channels, and along the positions.
   int part_positions;
-  int max_phase;  // Elements that a part's first chunk may have before the part starts.
   int stages, arrays;
   int pitch;       // Of the rows in shared memory that have an entry for each channel.
   int table_size;  // Entries in the block's table. The threads' sums are staged after it.
   int shared_bytes;
-  bool kept;      // Whether the parts form a cluster that keeps its tile in shared memory.
-  bool reversed;  // Whether blocks start from the end, where a pass before left data in L2.
+  bool kept;          // Whether the parts form a cluster that keeps its tile in shared memory.
+  bool reversed;      // Whether blocks start from the end, where a pass before left data in L2.
+  uint8_t max_phase;  // Elements that a part's first chunk may have before the part starts.
   Divisor by_lanes, by_step, by_tiles, by_parts;
 
   __host__ __device__ int contributors() const { return shape.channels_last ? depth : lanes; }

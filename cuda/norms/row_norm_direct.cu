@@ -103,8 +103,9 @@ bool run(const RowNormForward& norm, cudaStream_t stream) {
   const auto [groups, rows, width] = norm.shape;
   const int64_t row_chunks = width / F::kChunk;
   constexpr bool light = kLight<F, kPlain>;
+  const bool few = rows <= 2 * current_device().multiprocessors;
   const int max_chunks =
-      tuned("row_norm_direct", "max_block", light ? kMaxBlock : kMaxBlock / 2) * kMaxChunks;
+      tuned("row_norm_direct", "max_block", light || few ? kMaxBlock : kMaxBlock / 2) * kMaxChunks;
   if (width % F::kChunk != 0 || row_chunks > max_chunks || rows >= kMaxRows) return false;
   const int chunks =
       std::min(tuned("row_norm_direct", "chunks", choose_chunks(rows, row_chunks, light ? 2 : 4)),

@@ -76,8 +76,8 @@ __device__ __forceinline__ SetStatistics<Real> given_statistics(const TileNorm& 
 }
 
 // Stores the copies of a set, which counts across samples. All `members` threads that have its
-// moments call this.
-template <typename Real>
+// moments call this. Only batch norm asks for the variance.
+template <bool kVariance = true, typename Real>
 __device__ __forceinline__ void store_statistics(const TileNormForward& norm, int64_t set,
                                                  Real rstd, const Moments<Real>& moments,
                                                  int member = 0, int members = 1) {
@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_statistics(const TileNormForward& norm, in
   for (int copy = member; copy < norm.statistic_copies; copy += members) {
     const int64_t index = set * norm.statistic_copies + copy;
     save_statistics(norm.statistics, index, rstd, moments);
-    if (norm.var) norm.var.as<Real>()[index] = moments.squares / moments.count;
+    if (kVariance && norm.var) norm.var.as<Real>()[index] = moments.squares / moments.count;
   }
 }
 

@@ -101,11 +101,13 @@ __global__ void __launch_bounds__(kMaxCrewBlock, 2)
     if (kSlabIsSet<V>) load_parameters<V>(norm, tile, slab);
     crew.receive();
     // The last block has the least data, and here the others are not waiting for it.
-    const int saved_sets = tile.part + 1 == crews.tiling.parts ? crews.sets : 0;
+    if (tile.part + 1 == crews.tiling.parts) {
 #pragma unroll 1
-    for (int set = threadIdx.x; set < saved_sets; set += blockDim.x) {
-      const auto [rstd, pivot, offset] = as_statistics(by_set[set]);
-      store_statistics(norm, slab * crews.sets + set, rstd, {.pivot = pivot, .offset = offset});
+      for (int set = threadIdx.x; set < crews.sets; set += blockDim.x) {
+        const auto [rstd, pivot, offset] = as_statistics(by_set[set]);
+        store_statistics<false>(norm, slab * crews.sets + set, rstd,
+                                {.pivot = pivot, .offset = offset});
+      }
     }
 
     const ChannelMap<V> map(tile, [&](int own) { return as_statistics(by_set[crew.set_of(own)]); });

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMaxBlock, 2)
   }
   own.run.store_bits(norm.y, bits);
   if (own.exists)
-    store_statistics(norm, own.set, rstd, moments, own.place.member, plan.team.threads);
+    store_statistics<false>(norm, own.set, rstd, moments, own.place.member, plan.team.threads);
 }
 
 // Adds up each channel's sums from those of the set's chunks, which have a pair for each of their
