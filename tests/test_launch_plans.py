@@ -341,37 +341,23 @@ def crews(**knobs):
 
 @pytest.mark.parametrize("knobs", CREW_PLANS.values(), ids=CREW_PLANS)
 @pytest.mark.parametrize(
-    ("shape", "groups", "x_dtype", "y_dtype"),
+    ("shape", "axis", "groups", "x_dtype", "y_dtype"),
     [
-        ((13, 2001, 320), 32, jnp.bfloat16, None),
-        ((150, 203, 128), 1, jnp.float16, None),
-        ((3, 30011, 24), None, jnp.float32, None),
-        ((9, 1030, 400), 5, jnp.bfloat16, jnp.float32),
+        ((13, 2001, 320), -1, 32, jnp.bfloat16, None),
+        ((150, 203, 128), -1, 1, jnp.float16, None),
+        ((3, 30011, 24), -1, None, jnp.float32, None),
+        ((9, 1030, 400), -1, 5, jnp.bfloat16, jnp.float32),
+        ((3, 64, 40008), 1, 16, jnp.bfloat16, None),
+        ((5, 70, 9000), 1, 7, jnp.float16, None),
+        ((2, 21, 120004), 1, None, jnp.float32, None),
+        ((9, 33, 10036), 1, 11, jnp.bfloat16, jnp.float32),
     ],
     ids=str,
 )
-def test_crews(shape, groups, x_dtype, y_dtype, knobs, override_plans):
-    override_plans(crews(**knobs))
-    check_group_norm(
-        normal(shape, x_dtype, mean=3), groups, "cuda", activation="silu", dtype=y_dtype
-    )
-
-
-@pytest.mark.parametrize("knobs", CREW_PLANS.values(), ids=CREW_PLANS)
-@pytest.mark.parametrize(
-    ("shape", "groups", "x_dtype", "y_dtype"),
-    [
-        ((3, 64, 40008), 16, jnp.bfloat16, None),
-        ((5, 70, 9000), 7, jnp.float16, None),
-        ((2, 21, 120004), None, jnp.float32, None),
-        ((9, 33, 10036), 11, jnp.bfloat16, jnp.float32),
-    ],
-    ids=str,
-)
-def test_crews_with_channels_first(shape, groups, x_dtype, y_dtype, knobs, override_plans):
+def test_crews(shape, axis, groups, x_dtype, y_dtype, knobs, override_plans):
     override_plans(crews(**knobs))
     x = normal(shape, x_dtype, mean=3)
-    check_group_norm(x, groups, "cuda", 1, activation="silu", dtype=y_dtype)
+    check_group_norm(x, groups, "cuda", axis, activation="silu", dtype=y_dtype)
 
 
 @pytest.mark.parametrize("knobs", CREW_PLANS.values(), ids=CREW_PLANS)
@@ -399,20 +385,19 @@ def test_crews_repeat_bit_for_bit_and_replay_in_graphs(knobs, override_plans):
             assert identical(program(*draws[turn % 2]), firsts[turn % 2])
 
 
-@pytest.mark.parametrize("shape", [(70, 24, 49), (33, 200, 7), (200, 6, 196)], ids=str)
-def test_batch_norm_on_short_ragged_rows(shape, dtype, override_plans):
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        *((shape, 1) for shape in [(70, 24, 49), (33, 200, 7), (200, 6, 196)]),
+        *((shape, 2) for shape in [(40, 100, 58), (8, 3001, 3), (6, 77, 116)]),
+    ],
+    ids=str,
+)
+def test_batch_norm_on_short_ragged_rows(shape, axis, dtype, override_plans):
     override_plans(NOT_SMALL)
     x = normal(shape, dtype, mean=1)
-    check_batch_norm(x, "cuda", 1, activation="silu")
-    check_inference(x, ("scale", "bias", "mean", "var"), 1, "cuda")
-
-
-@pytest.mark.parametrize("shape", [(40, 100, 58), (8, 3001, 3), (6, 77, 116)], ids=str)
-def test_batch_norm_on_ragged_channels(shape, dtype, override_plans):
-    override_plans(NOT_SMALL)
-    x = normal(shape, dtype, mean=1)
-    check_batch_norm(x, "cuda", activation="silu")
-    check_inference(x, ("scale", "bias", "mean", "var"), 2, "cuda")
+    check_batch_norm(x, "cuda", axis, activation="silu")
+    check_inference(x, ("scale", "bias", "mean", "var"), axis, "cuda")
 
 
 GROUP_PLANS = {
