@@ -68,6 +68,13 @@ def _weighted_cross_entropy(logits, labels, weights, **options):
     return jax_norms.cross_entropy(logits, labels, weights=weights, ignore_index=1, **options)
 
 
+def _middle_class_arguments(seed, rows, width):
+    logits, _, _ = _class_arguments(seed, rows, width)
+    random = np.random.default_rng(seed)
+    labels = random.integers(6, size=(rows, width), dtype=np.int32)
+    return logits, labels, random.random((rows, width), np.float32)
+
+
 def _masked_cross_entropy(logits, labels, implementation):
     mask = labels % 3 != 0
     return jax_norms.masked_cross_entropy(logits, labels, mask, implementation=implementation)
@@ -126,6 +133,12 @@ CASES = {
         _class_arguments,
         (True, True, True),
     ),
+    "cross_entropy-middle": Case(
+        functools.partial(_weighted_cross_entropy, axis=1),
+        _middle_class_arguments,
+        (True, True, True),
+        calls=(1, 1),
+    ),
     "masked_cross_entropy": Case(
         _masked_cross_entropy, lambda *a: _class_arguments(*a)[:2], (True, True), calls=(1, 1)
     ),
@@ -171,6 +184,7 @@ ONE_PER_KERNEL = (
     "layer_norm-adaptive",
     "cross_entropy",
     "cross_entropy-none",
+    "cross_entropy-middle",
     "linear_cross_entropy",
     "group_norm",
     "batch_norm_training",

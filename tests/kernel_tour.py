@@ -44,6 +44,8 @@ MIXED = Format(jnp.bfloat16, np.float32)
 UNMIXED = (BF16, F16, F32, F64)
 UP_TO_32_BITS = (BF16, F16, F32, MIXED)
 FORMATS = (*UP_TO_32_BITS, F64)
+# With whether the loss is plain: without smoothing or a cap.
+LOSS_FORMATS = [(BF16, True), (F16, True), (F32, True), (BF16, False), (F64, False)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,13 +131,15 @@ def batch_norm(dtypes, rows, channels, inner):
 
 
 def cross_entropy(dtypes, rows, classes, inner=1, plain=True, masked=True):
-    """The loss alone, the loss with its gradient, and the gradient alone."""
+    """The loss alone, with its gradient, the gradient alone, and on a middle axis the total."""
     logits, each = Buffer((1, rows, classes, inner), dtypes.x), dtypes.real(1, rows, inner)
     inputs = [logits, Buffer(each.shape, np.int32), Buffer(each.shape, bool) if masked else ABSENT]
     options = {"all_classes": classes, "label_smoothing": 0.0, "z_loss": 0.0, "softcap": 0.0}
     if not plain:
         options |= {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}
+    total = Call("cross_entropy_total", [*inputs, each, dtypes.real(1)], [dtypes.real(1)], options)
     return [
+        *[total] * (inner > 1),
         Call("cross_entropy_forward", [*inputs, ABSENT], [ABSENT, *[each] * 5], options),
         Call("cross_entropy_forward", [*inputs, each], [logits, *[each] * 5], options),
         Call("cross_entropy_backward", [*inputs, *[each] * 4], [logits], options),
@@ -198,7 +202,13 @@ def walks(forward, backward, max_block):
 
 NO_SHORT_ROWS = knobs("cross_entropy_short_rows", classes=1)
 SHORT_ROWS = knobs("cross_entropy_short_rows", classes=ALWAYS)
-SHORT_BATCHES, LONG_BATCHES = (knobs("cross_entropy_columns", batch=n) for n in (4, 24))
+COLUMN_PLANS = {
+    "pairs": knobs("cross_entropy_columns", batch=2, members=1),
+    "short": knobs("cross_entropy_columns", batch=4, members=1)
+    | knobs("cross_entropy_total", trips=3),
+    "long": knobs("cross_entropy_columns", batch=24, members=1),
+    "shared": knobs("cross_entropy_columns", members=3, positions=16),
+}
 
 
 def streams(**values):
@@ -320,13 +330,18 @@ TOUR = [
         backward_only(cross_entropy(F32, 3, 400003)),
     ),
     Leg(
-        "losses without plans",
-        {"as they are": {}},
+        "columns",
+        COLUMN_PLANS,
         *(
             cross_entropy(f, *shape, plain=plain, masked=not plain)
-            for shape in [(3, 7, 20), (3, 7, 19), (3, 31, 19), (131, 7)]
-            for f, plain in [(BF16, True), (F16, True), (F32, True), (BF16, False), (F64, False)]
+            for shape in [(3, 2, 360), (3, 7, 360), (7, 53, 19)]
+            for f, plain in LOSS_FORMATS
         ),
+    ),
+    Leg(
+        "losses without plans",
+        {"as they are": {}},
+        *(cross_entropy(f, 131, 7, plain=plain, masked=not plain) for f, plain in LOSS_FORMATS),
         *(pointwise(f, kind, 4501, summed=True) for f in FORMATS for kind in range(4)),
         *(pointwise(f, 0, count, summed=False) for f in FORMATS for count in (901, 904)),
     ),

@@ -50,6 +50,9 @@ def check_cross_entropy(
         lambda logits: function(logits, labels, mask=mask, weights=weights), (logits,), cotangent
     )
     assert_close(loss, factor * losses if reduction == "none" else np.sum(factor * losses), dtype)
+    if reduction != "none" and axis % logits.ndim < logits.ndim - 1:  # It has a kernel of its own.
+        alone = function(logits, labels, mask=mask, weights=weights)
+        assert_close(alone, np.sum(factor * losses), dtype)
     expected = np.moveaxis((factor * cotangent)[..., None] * gradient, -1, axis)
     assert_close(d_logits, expected, logits.dtype)
 

@@ -237,6 +237,7 @@ EXPORTED_SCRATCH = {
     ("column_norm_backward_v1", (2, 3, 1040, 320)): 1528320,
     ("column_norm_forward_v1", (1, 128, 256, 3136)): 11239424,
     ("column_norm_forward_v1", (2, 3, 1040, 320)): 2019840,
+    ("cross_entropy_total_v1", (1, 16, 21, 262144)): 131072,
     ("group_norm_backward_v1", (1, 32, 4096, 320, 1)): 2129920,
     ("group_norm_backward_v1", (1, 64, 1, 320, 4096)): 2293760,
     ("group_norm_backward_v2", (1, 32, 4096, 320, 1)): 2129920,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
-from kernel_tour import LONG_BATCHES, NO_SHORT_ROWS, SHORT_BATCHES
+from kernel_tour import COLUMN_PLANS, NO_SHORT_ROWS
 from loss_checks import random_labels
 from tables import each_of, without_plain_jax
 
@@ -24,12 +24,15 @@ class Loss:
     op: Callable
     reduction: str
     plan: tuple = ()  # Overrides that bring small inputs to the kernels of other shapes.
+    alone: bool = False  # Whether the loss comes from a call without a gradient.
     implementation: str | None = None
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(self, logits, labels, mask, cotangent=1.0):
         options = {"mask": mask, "reduction": self.reduction, "implementation": self.implementation}
         loss, pull_back = jax.vjp(lambda logits: self.op(logits, labels, **options), logits)
+        if self.alone:
+            loss = self.op(logits, labels, **options)
         return loss, *pull_back(jnp.full_like(loss, cotangent))
 
     def check(self, logits, labels, mask=None, expected=None):
@@ -75,9 +78,11 @@ LOSSES = {
     "cross_entropy-none": Loss(jax_norms.cross_entropy, "none"),
     "teams-mean": Loss(jax_norms.cross_entropy, "mean", tuple(NO_SHORT_ROWS.items())),
     "teams-none": Loss(jax_norms.cross_entropy, "none", tuple(NO_SHORT_ROWS.items())),
-    "middle-long": Loss(on_a_middle_axis, "mean", tuple(LONG_BATCHES.items())),
-    "middle-mean": Loss(on_a_middle_axis, "mean", tuple(SHORT_BATCHES.items())),
-    "middle-none": Loss(on_a_middle_axis, "none", tuple(SHORT_BATCHES.items())),
+    "middle-long": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["long"].items())),
+    "middle-mean": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["short"].items())),
+    "middle-none": Loss(on_a_middle_axis, "none", tuple(COLUMN_PLANS["short"].items())),
+    "middle-shared": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["shared"].items())),
+    "middle-alone": Loss(on_a_middle_axis, "mean", alone=True),
     "masked_cross_entropy": Loss(masked, "mean"),
     "linear_cross_entropy-mean": Loss(through_an_identity, "mean"),
     "linear_cross_entropy-none": Loss(through_an_identity, "none"),

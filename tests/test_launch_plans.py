@@ -10,7 +10,7 @@ import pytest
 from cases import CASES
 from checks import assert_trees_close, identical, normal, wide, with_and_without_graphs
 from kernel_tour import NO_CLUSTERS
-from loss_checks import check_random_cross_entropy
+from loss_checks import check_random_cross_entropy, random_mask
 from norm_checks import (
     check_batch_norm,
     check_group_norm,
@@ -63,11 +63,26 @@ def test_cross_entropy_of_a_few_classes(classes, plan, reduction, dtype, overrid
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("shape", [(3, 2, 516), (3, 19, 513), (5, 64, 18)], ids=str)
-@pytest.mark.parametrize("plan", [tour.SHORT_BATCHES, tour.LONG_BATCHES], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("plan", "shape"),
+    [
+        *((plan, shape) for plan in ("short", "long") for shape in [(3, 2, 516), (3, 19, 513)]),
+        *(("pairs", shape) for shape in [(3, 2, 1032), (3, 1, 1032)]),
+        *((plan, (5, 64, 18)) for plan in ("short", "long", "shared")),
+    ],
+    ids=str,
+)
 def test_cross_entropy_on_a_middle_axis(plan, shape, reduction, dtype, override_plans):
-    override_plans(plan)
+    override_plans(tour.COLUMN_PLANS[plan])
     check_random_cross_entropy(shape, "cuda", dtype, axis=1, reduction=reduction)
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "softcap": 5.0}], ids=str)
+@pytest.mark.parametrize("shape", [(16, 2, 32776), (3, 1601, 701)], ids=str)
+def test_weighted_cross_entropy_on_a_large_middle_axis(shape, options, dtype):
+    rows = (shape[0], shape[2])
+    targets = {"mask": random_mask(rows), "weights": np.abs(normal(rows, seed=7))}
+    check_random_cross_entropy(shape, "cuda", dtype, axis=1, **targets, **options)
 
 
 @pytest.mark.parametrize("clusters", [True, False])

@@ -41,7 +41,7 @@ PLANS = [
     *[{}] * 3,
     tour.NO_CLUSTERS,
     tour.NO_SMALL_ROWS | tour.NO_SHORT_ROWS | tour.NOT_SMALL | tour.NO_WHOLE_SETS,
-    tour.two_passes() | tour.SHORT_ROWS | tour.SHORT_BATCHES,
+    tour.two_passes() | tour.SHORT_ROWS | tour.COLUMN_PLANS["short"],
 ]
 
 

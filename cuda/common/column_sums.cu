@@ -46,7 +46,27 @@ __global__ void __launch_bounds__(kMaxThreads)
   sum.total.as<Real>()[group * shape.width + column] = total;
 }
 
+// A block adds one group's partial sums.
+template <typename Real>
+__global__ void __launch_bounds__(kMaxThreads)
+    sum_tiles_kernel(TeamShape shape, Array partials, int64_t tiles, Array totals) {
+  const Real* from = partials.as<Real>() + blockIdx.x * tiles;
+  Real own = 0;
+  for (int64_t first = threadIdx.x; first < tiles; first += kBatch * blockDim.x) {
+    own += fold<Sum, kBatch>(
+        [&](int i) { return first + i * blockDim.x < tiles ? from[first + i * blockDim.x] : 0; });
+  }
+  const Real total = Team<Real, false>(shape, 0).template reduce<Sum>(own);
+  if (threadIdx.x == 0) totals.as<Real>()[blockIdx.x] = total;
+}
+
 }  // namespace
+
+void sum_tiles(int64_t groups, int64_t tiles, Array partials, Array totals, cudaStream_t stream) {
+  const TeamShape team = whole_block(ceil_div(tiles, 4), kMaxThreads);
+  launch(totals.dtype == DType::kFloat64 ? sum_tiles_kernel<double> : sum_tiles_kernel<float>,
+         groups, {team.threads}, stream, team, partials, tiles, totals);
+}
 
 void sum_columns(RowsShape shape, ColumnSum first, ColumnSum second, cudaStream_t stream) {
   if (!first.total) std::swap(first, second);

@@ -43,4 +43,14 @@ __device__ __forceinline__ void store_element(Array array, auto index, typename 
   }
 }
 
+// The entries of neighbouring rows, which move in one access.
+template <typename T, int kRows>
+struct alignas(std::min<int>(kRows * sizeof(T), kChunkBytes)) RowEntries {
+  T values[kRows];
+
+  __device__ static RowEntries& at(const void* array, int64_t first_row) {
+    return *reinterpret_cast<RowEntries*>(static_cast<T*>(const_cast<void*>(array)) + first_row);
+  }
+};
+
 }  // namespace jax_norms

@@ -36,6 +36,16 @@ __device__ inline float log1p_unit(float x) {
 }
 __device__ inline double log1p_unit(double x) { return log1p(x); }
 
+// The same for any x. Above 1, rounding the sum costs no digits.
+__device__ inline float fast_log1p(float x) {
+  float binary_log;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(binary_log) : "f"(1 + x));
+  const float near_zero = log1p_unit(x), elsewhere = binary_log * 0.6931471805599453f;
+  // As bits, negative numbers and NaN are above 1 too.
+  return __float_as_uint(x) <= __float_as_uint(1) ? near_zero : elsewhere;
+}
+__device__ inline double fast_log1p(double x) { return log1p(x); }
+
 template <typename Real>
 __device__ Real sigmoid(Real x) {
   return fast_reciprocal(1 + fast_exp(-x));

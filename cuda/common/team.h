@@ -39,6 +39,11 @@ inline TeamShape shape_team(int64_t threads, int max_block, int max_cluster, int
   return {block_threads, 1, blocks, blocks > 1 && blocks <= max_cluster};
 }
 
+// One team that fills its block.
+inline TeamShape whole_block(int64_t threads, int most) {
+  return {static_cast<int>(std::min<int64_t>(round_up(threads, kWarp), most)), 1, 1, false};
+}
+
 // The most chunks that any row of a dense array touches. Unless the width is a whole number of
 // chunks, rows start part-way into one. Counting may start at a multiple of `alignment` elements.
 inline int64_t chunks_per_row(int64_t width, int chunk, int alignment = 0) {

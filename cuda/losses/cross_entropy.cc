@@ -8,7 +8,7 @@
 namespace jax_norms {
 namespace {
 
-// Reads the operands and options that both directions have. Logits are [groups, rows, classes,
+// Reads the operands and options that all handlers have. Logits are [groups, rows, classes,
 // inner]; with no parameters, groups are only more rows.
 class Reader {
  public:
@@ -37,6 +37,9 @@ class Reader {
     require(std::isfinite(problem.softcap) && problem.softcap >= 0,
             "softcap must be finite and at least 0");
     problem.d_loss = per_row(call.operand("d_loss"));
+  }
+
+  void take_gradient_result(Call& call) {
     problem.d_logits = call.result("d_logits").exactly(logits_dims_, problem.logits.dtype);
     require(problem.d_loss || !problem.d_logits, "d_logits needs d_loss");
   }
@@ -59,6 +62,7 @@ class Reader {
 
 void forward(Call& call) {
   Reader reader(call);
+  reader.take_gradient_result(call);
   const auto take = [&](const char* name) { return reader.per_row(call.result(name)); };
   reader.problem.loss = take("loss");
   reader.problem.statistics = {take("peak"), take("others"), take("picked"), take("spread")};
@@ -68,12 +72,27 @@ void forward(Call& call) {
 
 void backward(Call& call) {
   Reader reader(call);
+  reader.take_gradient_result(call);
   const auto take = [&](const char* name) { return reader.per_row(call.operand(name).required()); };
   reader.problem.statistics = {take("peak"), take("others"), take("picked")};
   call.finish();
   if (reader.problem.d_logits) reader.run(false, call.stream);
 }
 
+void total(Call& call) {
+  const Reader reader(call);
+  const DType compute = compute_dtype(reader.problem.logits.dtype);
+  const Array factor = call.operand("factor").exactly({1}, compute);
+  const Array sum = call.result("total").required().exactly({1}, compute);
+  const Scratch scratch = call.result("scratch").scratch();
+  call.finish();
+  cross_entropy_total(reader.problem, factor, sum, scratch, call.stream);
+}
+
+int64_t positions(const Dims& dims) { return dims.at(0) * dims.at(1) * dims.at(3); }
+
+const Register<total> kTotal("jax_norms_cross_entropy_total_v1",
+                             size_scratch<CrossEntropyTotalScratch, positions>);
 const Register<forward> kForward("jax_norms_cross_entropy_forward_v1");
 const Register<backward> kBackward("jax_norms_cross_entropy_backward_v1");
 

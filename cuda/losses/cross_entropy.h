@@ -1,7 +1,7 @@
 // Softmax cross-entropy over the middle axis of [rows, classes, inner].
 #pragma once
 
-#include "common/array.h"
+#include "common/scratch.h"
 
 namespace jax_norms {
 
@@ -26,6 +26,8 @@ struct CrossEntropy {
   SoftmaxStatistics statistics;
   Array loss, d_logits;
 
+  __host__ __device__ int64_t positions() const { return rows * inner; }
+
   // The usual case, which has kernels of its own with fewer registers and instructions.
   bool plain() const { return label_smoothing == 0 && softcap == 0; }
 };
@@ -37,5 +39,20 @@ void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t 
 void cross_entropy_columns(const CrossEntropy& problem, bool forward, cudaStream_t stream);
 // For an `inner` of 1, if there are few classes. It says whether there were.
 bool cross_entropy_short_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream);
+
+// A block takes at least this many positions.
+constexpr int64_t kMinTotalTile = 128;
+
+struct CrossEntropyTotalScratch {
+  CrossEntropyTotalScratch(Scratch& scratch, int64_t positions, DType compute)
+      : partials(scratch.take(ceil_div(positions, kMinTotalTile), compute)) {}
+
+  Array partials;  // The sum of each block's losses.
+};
+
+// Writes only the sum of `factor * d_loss * loss` over all rows, laid out as for the columns. The
+// factor is a scalar. Either may be null.
+void cross_entropy_total(const CrossEntropy& problem, Array factor, Array total, Scratch scratch,
+                         cudaStream_t stream);
 
 }  // namespace jax_norms

@@ -181,6 +181,7 @@ void run(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
 }  // namespace
 
 void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream) {
+  // Unlike with_loss_format, this keeps whole chunks for 16-bit data with any options.
   with_format(problem.logits.dtype, [&]<typename F>(F) {
     if constexpr (F::kChunk > 2) {
       if (problem.plain()) return run<F, true>(problem, forward, stream);

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_short_rows_kernel(
       {staged + threadIdx.x * classes * F::element_bytes(problem.logits), problem.logits.dtype},
       0,
       1};
-  if (threadIdx.x < rows) step_through_classes(problem, options, forward, targets, row, row);
+  if (threadIdx.x < rows)
+    step_through_classes(problem, options, forward, targets, AllClasses(problem), row, row);
   if (!problem.d_logits) return;
   __syncthreads();
   for_each_chunk(problem.d_logits, [](char* to, const char* from, int count) {

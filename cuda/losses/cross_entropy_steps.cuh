@@ -1,4 +1,4 @@
-// Cross-entropy in one thread, which steps through all the classes of its rows, so that threads
+// Cross-entropy in a thread that steps through the classes of its rows. If it has them all, threads
 // need not exchange anything.
 #pragma once
 
@@ -7,6 +7,8 @@
 #include "losses/softmax.cuh"
 
 namespace jax_norms {
+
+constexpr int kPair = 2;  // A batch of this size must be the whole row.
 
 // A row's logits as single elements that lie `stride` apart. Moving a batch goes on to the next.
 template <typename F, int kClasses>
@@ -40,7 +42,7 @@ template <typename Real, int kRows>
 struct RowTargets {
   __device__ __forceinline__ RowTargets(const CrossEntropy& problem, int64_t first_row)
       : first_row(first_row), labels(RowEntries<uint32_t, kRows>::at(problem.labels, first_row)) {
-    if (problem.d_logits) d_loss = d_loss.at(problem.d_loss.data, first_row);
+    if (problem.d_loss) d_loss = d_loss.at(problem.d_loss.data, first_row);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       selected[i] = !problem.selected || problem.selected[first_row + i];
@@ -54,62 +56,92 @@ struct RowTargets {
   bool selected[kRows], any_selected = false;
 };
 
-// Does all that `problem` asks for some rows. `logits` and `d_logits` move them in batches of
-// classes, as z[class][row].
-template <typename Logits, typename Real, bool kPlain>
+// The classes of a thread that has its rows to itself.
+struct AllClasses {
+  static constexpr uint32_t first = 0;
+  static constexpr bool leads = true;  // Whether it stores the rows' results.
+  uint32_t count;
+
+  __device__ explicit AllClasses(const CrossEntropy& problem) : count(problem.classes) {}
+
+  // Completes the rows' sums with those of the threads that have the other classes.
+  __device__ void merge(auto&) const {}
+};
+
+// Calls `visit(start, z)` with each batch of `classes` capped logits, as z[class][row]. Those past
+// the last class are -inf, as are all unless they are `needed`.
+template <typename Logits, typename Options, typename Visit>
+__device__ __forceinline__ void for_each_class_batch(const Options& options, Logits logits,
+                                                     uint32_t classes, bool needed, Visit visit) {
+  using Real = typename Logits::Real;
+  constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
+#pragma unroll 1
+  for (uint32_t start = 0; start < classes; start += kBatch) {
+    const uint32_t count = needed ? classes - start : 0;
+    Real z[kBatch * kRows];
+    // A second copy without predicates pays where each element has an access of its own.
+    kRows == 1 && count >= kBatch ? logits.load(kBatch, z) : logits.load(count, z);
+    if (options.caps()) {
+      options.cap(z);
+#pragma unroll
+      for (int k = 0; k < kBatch * kRows; ++k) z[k] = k / kRows < count ? z[k] : -kInfinity<Real>;
+    }
+    visit(start, z);
+    if (kBatch == kPair) break;
+  }
+}
+
+// `logits` starts at the first of the thread's classes, `share`.
+template <typename Logits, typename Share, typename Real, bool kPlain>
+__device__ __forceinline__ void measure_classes(const CrossEntropy& problem,
+                                                const LossOptions<Real, kPlain>& options,
+                                                const RowTargets<Real, Logits::kRows>& targets,
+                                                const Share& share, Logits logits,
+                                                Softmax<Real> (&softmax)[Logits::kRows]) {
+  constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
+  const auto& labels = targets.labels.values;
+  const auto accumulate = [&](uint32_t start, const auto& z) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      Softmax<Real>& own = softmax[i];
+      const auto logit = [&](int c) { return z[c * kRows + i]; };
+      const Real peak = fmax(own.peak, fold<Max, kBatch>(logit));
+      if (kBatch != kPair) own.raise_peak(peak);
+      own.peak = peak;
+      if (options.smooths()) {
+        own.spread += fold<Sum, kBatch>([&](int c) {
+          return start + c < share.count ? (own.peak - logit(c)) * options.class_share : 0;
+        });
+        own.seen += min(share.count - start, kBatch) * options.class_share;
+      }
+      const uint32_t label = labels[i] - share.first - start;
+      own.others += fold<Sum, kBatch>([&](int c) {
+        own.picked = keep_if(c != label, own.picked, logit(c));
+        return keep_if(c != label, fast_exp(logit(c) - own.peak), 0);
+      });
+    }
+  };
+  for_each_class_batch(options, logits, share.count, targets.any_selected, accumulate);
+  share.merge(softmax);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (labels[i] >= static_cast<uint32_t>(problem.classes)) softmax[i].picked = kNaN<Real>;
+  }
+}
+
+// Does all that `problem` asks for a thread's classes of some rows.
+template <typename Logits, typename Share, typename Real, bool kPlain>
 __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem,
                                                      const LossOptions<Real, kPlain>& options,
                                                      bool forward,
                                                      const RowTargets<Real, Logits::kRows>& targets,
-                                                     Logits logits, Logits d_logits) {
+                                                     const Share& share, Logits logits,
+                                                     Logits d_logits) {
   constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
-  const uint32_t classes = problem.classes;
-  const auto& labels = targets.labels.values;
-
-  // Calls `visit(start, z)` with each batch of capped logits. Those past the last class are -inf.
-  const auto for_each_batch = [&](auto visit) {
-    Logits rest = logits;
-#pragma unroll 1
-    for (uint32_t start = 0; start < classes; start += kBatch) {
-      const uint32_t count = targets.any_selected ? classes - start : 0;
-      Real z[kBatch * kRows];
-      // A second copy without predicates pays where each element has an access of its own.
-      kRows == 1 && count >= kBatch ? rest.load(kBatch, z) : rest.load(count, z);
-      if (options.caps()) {
-        options.cap(z);
-#pragma unroll
-        for (int k = 0; k < kBatch * kRows; ++k) z[k] = k / kRows < count ? z[k] : -kInfinity<Real>;
-      }
-      visit(start, z);
-    }
-  };
-
   Softmax<Real> softmax[kRows];
   if (forward) {
-    for_each_batch([&](uint32_t start, const auto& z) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        Softmax<Real>& own = softmax[i];
-        const auto logit = [&](int c) { return z[c * kRows + i]; };
-        own.raise_peak(fmax(own.peak, fold<Max, kBatch>(logit)));
-        if (options.smooths()) {
-          own.spread += fold<Sum, kBatch>([&](int c) {
-            return start + c < classes ? (own.peak - logit(c)) * options.class_share : 0;
-          });
-          own.seen += min(classes - start, kBatch) * options.class_share;
-        }
-        const uint32_t label = labels[i] - start;
-        own.others += fold<Sum, kBatch>([&](int c) {
-          own.picked = keep_if(c != label, own.picked, logit(c));
-          return keep_if(c != label, fast_exp(logit(c) - own.peak), 0);
-        });
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (labels[i] >= classes) softmax[i].picked = kNaN<Real>;
-    }
-    store_rows(problem, options, targets.first_row, softmax, targets.selected);
+    measure_classes(problem, options, targets, share, logits, softmax);
+    if (share.leads) store_rows(problem, options, targets.first_row, softmax, targets.selected);
   }
   if (!problem.d_logits) return;
 
@@ -119,18 +151,19 @@ __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem
     if (!forward) softmax[i] = Softmax<Real>::load(problem.statistics, targets.first_row + i);
     gradient[i] = softmax[i].gradient(options, targets.d_loss.values[i]);
   }
-  for_each_batch([&](uint32_t start, auto& z) {
+  const auto store_gradient = [&](uint32_t start, auto& z) {
 #pragma unroll
     for (int k = 0; k < kBatch * kRows; ++k) {
       const int i = k % kRows;
-      Real d_z =
-          keep_if(k / kRows != labels[i] - start, gradient[i].at(z[k]), gradient[i].at_label);
+      const uint32_t label = targets.labels.values[i] - share.first - start;
+      Real d_z = keep_if(k / kRows != label, gradient[i].at(z[k]), gradient[i].at_label);
       if (options.caps()) d_z *= options.cap_slope(z[k]);
       z[k] = targets.selected[i] ? d_z : 0;
     }
-    const uint32_t count = classes - start;
+    const uint32_t count = share.count - start;
     kRows == 1 && count >= kBatch ? d_logits.store(kBatch, z) : d_logits.store(count, z);
-  });
+  };
+  for_each_class_batch(options, logits, share.count, targets.any_selected, store_gradient);
 }
 
 // Calls `function(format, plain)`. Only the usual case has an instance for each dtype.

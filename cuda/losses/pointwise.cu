@@ -1,6 +1,7 @@
 #include "losses/pointwise.h"
 
 #include "common/chunk_run.cuh"
+#include "common/column_sums.h"
 #include "common/device.h"
 #include "common/team.cuh"
 
@@ -106,26 +107,6 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (threadIdx.x == 0) problem.loss.as<Real>()[blockIdx.x] = total * sum_factor;
 }
 
-// A block adds one group's partial sums.
-template <typename Real>
-__global__ void __launch_bounds__(1024)
-    sum_tiles_kernel(TeamShape shape, Array partials, int64_t tiles, Array totals) {
-  constexpr int kBatch = 16;
-  const Real* from = partials.as<Real>() + blockIdx.x * tiles;
-  Real own = 0;
-  for (int64_t first = threadIdx.x; first < tiles; first += kBatch * blockDim.x) {
-    own += fold<Sum, kBatch>(
-        [&](int i) { return first + i * blockDim.x < tiles ? from[first + i * blockDim.x] : 0; });
-  }
-  const Real total = Team<Real, false>(shape, 0).template reduce<Sum>(own);
-  if (threadIdx.x == 0) totals.as<Real>()[blockIdx.x] = total;
-}
-
-// One team that fills its block.
-TeamShape whole_block(int64_t threads, int most) {
-  return {static_cast<int>(std::min<int64_t>(round_up(threads, kWarp), most)), 1, 1, false};
-}
-
 template <typename F>
 void run(const Pointwise& problem, Array partials, cudaStream_t stream) {
   using Real = typename F::Real;
@@ -146,11 +127,7 @@ void run(const Pointwise& problem, Array partials, cudaStream_t stream) {
   launch(kernel, problem.groups * tiles, {team.threads}, stream, by_tile, team,
          static_cast<uint32_t>(tiles), beta, std::min(1 / beta, -kLowest<Real>),
          static_cast<Real>(problem.sum_factor));
-  if (two_steps) {
-    const TeamShape adder = whole_block(ceil_div(tiles, 4), 1024);
-    launch(sum_tiles_kernel<Real>, problem.groups, {adder.threads}, stream, adder, partials, tiles,
-           problem.loss);
-  }
+  if (two_steps) sum_tiles(problem.groups, tiles, partials, problem.loss, stream);
 }
 
 }  // namespace

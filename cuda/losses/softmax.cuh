@@ -1,6 +1,7 @@
 // The arithmetic of cross-entropy for one row, apart from how its logits are laid out.
 #pragma once
 
+#include "common/element.cuh"
 #include "common/team.cuh"
 #include "losses/cross_entropy.h"
 
@@ -61,17 +62,28 @@ struct Softmax {
     peak = higher;
   }
 
+  // Takes in that of other classes of the row. Only the one that has the label has a `picked`.
+  __device__ __forceinline__ void merge(Softmax other) {
+    raise_peak(fmax(peak, other.peak));
+    other.raise_peak(peak);
+    others += other.others;
+    picked += other.picked;
+    spread += other.spread;
+    seen += other.seen;
+  }
+
   __device__ Real log_sum() const {
     // Unless the label has the peak, `others` includes the peak's 1.
-    return log1p(picked == peak ? others : (others - 1) + fast_exp(picked - peak));
+    return fast_log1p(picked == peak ? others : (others - 1) + fast_exp(picked - peak));
   }
 
   template <typename Options>
   __device__ Real loss(const Options& options) const {
     const Real log_total = log_sum();
     Real result = log_total;
-    if (options.smoothing != 1) result += (1 - options.smoothing) * (peak - picked);
-    if (options.smooths()) result += options.smoothing * spread;
+    const Real smoothing = options.smooths() ? options.smoothing : 0;
+    if (smoothing != 1) result += (1 - smoothing) * (peak - picked);
+    if (options.smooths()) result += smoothing * spread;
     if (options.z_loss != 0) result += options.z_loss * (peak + log_total) * (peak + log_total);
     return result;
   }
@@ -88,16 +100,6 @@ struct Softmax {
             inverse_total -
         uniform;
     return {peak, d_loss * (1 + z_slope) * inverse_total, d_loss * uniform, d_loss * at_label};
-  }
-};
-
-// The entries of neighbouring rows, which move in one access.
-template <typename T, int kRows>
-struct alignas(std::min<int>(kRows * sizeof(T), kChunkBytes)) RowEntries {
-  T values[kRows];
-
-  __device__ static RowEntries& at(const void* array, int64_t first_row) {
-    return *reinterpret_cast<RowEntries*>(static_cast<T*>(const_cast<void*>(array)) + first_row);
   }
 };
 

@@ -56,6 +56,22 @@ class Kernel:
         return next(iter(self.operands))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shortcut(Kernel):
+    """One launch for what several kernels do in steps.
+
+    Its reference binds those kernels, and takes an `implementation` for them. It stands in under
+    `vmap`, differentiation and partitioning, so the launch needs no rules for any of them.
+
+    Attributes:
+      declined: Operands that only the steps take.
+      from_main: Results that depend on the first operand alone, and are mapped only if it is.
+    """
+
+    declined: tuple[str, ...] = ()
+    from_main: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """Everything static about one use of a kernel: the only parameter of its primitive."""
@@ -133,7 +149,8 @@ def _all_results(call: Call, *operands: jax.Array) -> Arrays:
         sharding.broadcast_like(x, operands[0], call.frame, dims)
         for x, dims in zip(operands, call.operand_dims, strict=True)
     )
-    return call.kernel.reference(call.frame, call.options, **call.named(spread))
+    steps = {"implementation": call.implementation} if isinstance(call.kernel, Shortcut) else {}
+    return call.kernel.reference(call.frame, call.options, **steps, **call.named(spread))
 
 
 def available_results(call: Call, *operands: jax.Array) -> set[str]:

@@ -163,19 +163,29 @@ def _is_for_one_device(context: Any) -> bool:
     return getattr(context, "num_devices", 0) == 1
 
 
+def is_local(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the operands of the call being lowered are those of one device."""
+    operands: Sequence[Any] = ctx.avals_in
+    mesh = operands[0].sharding.mesh
+    if mesh.are_all_axes_manual or _is_for_one_device(ctx.module_context.axis_context):
+        return True
+    return bool(mesh.manual_axes) and not mesh.explicit_axes and not _splits_automatically(mesh)
+
+
+def _splits_automatically(mesh: AbstractMesh) -> bool:
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def partitioned(ctx: mlir.LoweringRuleContext, call: Call) -> Function:
     """`call.launch`, wrapped as the sharding of the program being lowered requires."""
     operands: Sequence[Any] = ctx.avals_in
     results: Sequence[Any] = ctx.avals_out
     module, mesh = ctx.module_context, operands[0].sharding.mesh
-    if mesh.are_all_axes_manual or _is_for_one_device(module.axis_context):
+    if is_local(ctx):
         return call.launch
     partitioner = _Partitioner(call, [x.shape for x in operands], [x.shape for x in results])
-    if not mesh.empty and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
-        if mesh.explicit_axes:
-            return partitioner.explicit(mesh, operands)
-        if mesh.manual_axes:
-            return call.launch
+    if mesh.explicit_axes and not _splits_automatically(mesh):
+        return partitioner.explicit(mesh, operands)
     if mesh.manual_axes:
         raise CannotPartitionError(
             "JAX cannot partition a custom call over automatic mesh axes inside a shard_map. "

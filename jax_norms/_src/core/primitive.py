@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_norms._src.core import extension, partitioning, private_jax
@@ -18,6 +18,7 @@ from jax_norms._src.core.kernel import (
     Call,
     Implementation,
     Kernel,
+    Shortcut,
     available_results,
     keeping_float64,
 )
@@ -66,14 +67,14 @@ def _abstract_eval(*operands: Any, call: Call) -> Sequence[Any]:
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    """Reached only by second and higher derivatives, which come from the reference."""
+    """Second and higher derivatives come from the reference, as do all those of a shortcut."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
 
     def reference(moved: dict[int, jax.Array]) -> list[jax.Array]:
         return call.reference(*(moved.get(i, operand) for i, operand in enumerate(operands)))
 
-    _, result_tangents = jax.jvp(reference, ({i: operands[i] for i in moving},), (moving,))
-    return _bind(call, operands), result_tangents
+    results, result_tangents = jax.jvp(reference, ({i: operands[i] for i in moving},), (moving,))
+    return results if isinstance(call.kernel, Shortcut) else _bind(call, operands), result_tangents
 
 
 def _batch(
@@ -82,10 +83,14 @@ def _batch(
     """Adds the mapped axis to the frame, so that any `vmap` is still one launch."""
     if all(axis is None for axis in axes):
         return _bind(call, operands), [None] * len(call.wanted)
-    differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
-    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else GROUPS
     # Leaving the largest operand's axis where it lies often saves a transpose.
     position = axes[0] or 0
+    if isinstance(call.kernel, Shortcut):
+        unmapped = call.kernel.from_main if axes[0] is None else ()
+        out_axes = [None if name in unmapped else position for name in call.wanted]
+        return jax.vmap(call.reference, tuple(axes), out_axes)(*operands), out_axes
+    differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
+    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else GROUPS
 
     def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
         if axis is None and ROWS not in dims:
@@ -144,7 +149,11 @@ def _lower(ctx: mlir.LoweringRuleContext, function: partitioning.Function, opera
 
 def _launch_or_reference(ctx: mlir.LoweringRuleContext, call: Call) -> partitioning.Function:
     operands: Sequence[Any] = ctx.avals_in
-    if not all(isinstance(size, int) for operand in operands for size in operand.shape):
+    static = all(isinstance(size, int) for operand in operands for size in operand.shape)
+    if isinstance(call.kernel, Shortcut):
+        taken = static and operands[0].size > 0 and set(call.given).isdisjoint(call.kernel.declined)
+        return call.launch if taken and partitioning.is_local(ctx) else _needed_steps(call)
+    if not static:
         problem = "the kernels need static shapes, and this export has symbolic ones"
     elif operands[0].size == 0:
         return call.reference
@@ -155,6 +164,19 @@ def _launch_or_reference(ctx: mlir.LoweringRuleContext, call: Call) -> partition
             problem = str(error)
     _give_up(call, problem, call.kernel.reference_cost or _LOSES_KERNELS)
     return call.reference
+
+
+def _needed_steps(call: Call) -> partitioning.Function:
+    """A shortcut's reference, which asks its kernels only for what the wanted results need."""
+
+    def steps(*operands: jax.Array) -> list[jax.Array]:
+        traced = jax.make_jaxpr(call.reference)(*operands)
+        pruned, _ = partial_eval.dce_jaxpr(
+            traced.jaxpr, [True] * len(call.wanted), instantiate=True
+        )
+        return jaxpr_as_fun(ClosedJaxpr(pruned, traced.consts))(*operands)
+
+    return steps
 
 
 def _give_up(call: Call, problem: str, cost: str) -> None:

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
-from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.frame import INNER, Frame
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY
+from jax_norms._src.core.primitive import bind
+from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY, TOTAL, total_in_steps
+from jax_norms._src.losses.cross_entropy_launch import suits_total
 from jax_norms._src.losses.softmax import CLASSES, LossOptions
 from jax_norms._src.losses.targets import Reduction, Targets
 
@@ -131,15 +133,17 @@ def _apply(
 ) -> jax.Array:
     frame = Frame.around(logits.ndim, [axis], CLASSES)
     selected, factor = targets.weigh(compute_dtype(logits.dtype))
-    operands = {
-        "logits": logits,
-        "labels": jnp.expand_dims(targets.labels, axis),
-        "selected": None if selected is None else jnp.expand_dims(selected, axis),
-    }
+    operands = {"logits": logits, "labels": jnp.expand_dims(targets.labels, axis)}
+    if selected is not None:
+        operands["selected"] = jnp.expand_dims(selected, axis)
     if targets.reduction == "none":
         losses = CROSS_ENTROPY(frame, options, implementation, **operands)["loss"]
         return factor * losses.squeeze(axis)
-    factor = jnp.expand_dims(factor, axis) if factor.ndim else factor
-    return CROSS_ENTROPY.total(
-        frame, options, implementation, factor, keeps_zeros=selected is not None, **operands
-    )
+    if factor.ndim:
+        operands["d_loss"] = jnp.expand_dims(factor, axis)
+    else:
+        operands["factor"] = jax.lax.broadcast_to_rank(factor, logits.ndim)
+    inner = frame.size(logits.shape, INNER)
+    if implementation != "xla" and isinstance(inner, int) and suits_total(options.classes, inner):
+        return bind(TOTAL, frame, options, implementation, operands, ["total"])["total"].squeeze()
+    return total_in_steps(frame, options, implementation, **operands)["total"].squeeze()

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_norms._src.core.frame import Frame
-from jax_norms._src.core.kernel import Arrays, Call, Kernel
+from jax_norms._src.core.frame import GROUPS, Frame
+from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Shortcut
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.sharding import MeshAxes
 from jax_norms._src.losses.class_shard import ClassShard
-from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward
+from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward, launch_total
 from jax_norms._src.losses.softmax import (
     CLASSES,
     LOGITS,
@@ -106,4 +106,25 @@ CROSS_ENTROPY = Op(
         on_shards=_on_shards,
     ),
     outputs=("loss",),
+)
+
+
+def total_in_steps(
+    frame: Frame, options: LossOptions, implementation: Implementation, **operands: jax.Array
+) -> Arrays:
+    """The sum of the rows' losses, times a `d_loss` for each or one `factor` for all."""
+    factor = operands.pop("d_loss" if "d_loss" in operands else "factor")
+    total = CROSS_ENTROPY.total(
+        frame, options, implementation, factor, keeps_zeros="selected" in operands, **operands
+    )
+    return {"total": jax.lax.broadcast_to_rank(total, factor.ndim)}
+
+
+TOTAL = Shortcut(
+    "cross_entropy_total",
+    operands={**OPERANDS, "factor": (GROUPS,)},
+    results={"total": (GROUPS,)},
+    whole=(),
+    reference=total_in_steps,
+    launch=launch_total,
 )

@@ -8,6 +8,20 @@ from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.kernel import Arrays, Types
 from jax_norms._src.losses.softmax import OPERANDS, STATISTICS, LossOptions
 
+_FEW_CLASSES = 64
+# A position gets at most part of a block, so very many classes at a few leave most of the GPU idle.
+_MANY_CLASSES, _FEW_POSITIONS = 2**11, 2**10
+
+
+def _coalesces(inner: int) -> bool:
+    """A thread steps through the classes of a middle axis, and its neighbours lie on `inner`."""
+    return inner % 4 == 0 or inner >= 16
+
+
+def suits_total(classes: int, inner: int) -> bool:
+    """Whether rows are so short that storing their losses would cost a good part of the time."""
+    return classes <= _FEW_CLASSES and _coalesces(inner)
+
 
 def _call(
     target: str,
@@ -18,10 +32,8 @@ def _call(
     """Calls the target, with the classes moved last unless a kernel suits them where they are."""
     assert operands[0] is not None
     groups, rows, classes, inner = operands[0].shape
-    # On a middle axis a thread steps through the classes, and its neighbours' accesses must
-    # coalesce with its own.
-    coalesced = inner % 4 == 0 or inner >= 16
-    if inner == 1 or (coalesced and (classes <= 64 or rows * inner >= 2**15)):
+    fills_the_gpu = classes < _MANY_CLASSES or rows * inner >= _FEW_POSITIONS
+    if inner == 1 or (_coalesces(inner) and fills_the_gpu):
         aliases = {0: 0} if options.overwrites_logits and results["d_logits"] is not None else {}
         return call_target(target, operands, results, aliases=aliases, **options.attributes)
 
@@ -57,3 +69,8 @@ def launch_backward(options: LossOptions, operands: Arrays, types: Types) -> Arr
         types,
         options,
     )
+
+
+def launch_total(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
+    arrays = [operands.get(name) for name in (*OPERANDS, "factor")]
+    return call_target("jax_norms_cross_entropy_total_v1", arrays, types, **options.attributes)
