@@ -22,6 +22,12 @@ class Case:
     make: Callable
     batched: tuple[bool, ...]  # Whether each argument's first axis is the batch.
     calls: tuple[int, int] = (1, 2)  # Custom calls forward, and with the gradient.
+    # The same under `vmap` or on a mesh, if the op has a shortcut for other calls.
+    steps: tuple[int, int] | None = None
+
+    @property
+    def transformed_calls(self):
+        return self.steps or self.calls
 
     def arguments(self, seed=0, rows=8, width=12):
         return self.make(seed, rows, width)
@@ -107,6 +113,12 @@ def _batch_norm_inference(x, scale, bias, implementation):
     return jax_norms.batch_norm_inference(x, scale, bias, **options)
 
 
+def _batch_norm_result(*arguments, implementation):
+    """As in a model, where the statistics have no cotangent."""
+    options = {"activation": "silu", "implementation": implementation}
+    return jax_norms.batch_norm_training(*arguments, **options)[0]
+
+
 def _pointwise(op, calls=(1, 1), **options):
     return Case(functools.partial(op, **options), _pair_arguments, (True, True), calls)
 
@@ -161,7 +173,11 @@ CASES = {
         functools.partial(jax_norms.batch_norm_training, channel_axis=1),
         _channels_first_arguments,
         NORM_BATCHED,
-        calls=(2, 4),
+        calls=(1, 3),
+        steps=(2, 4),
+    ),
+    "batch_norm_training-result": Case(
+        _batch_norm_result, _norm_arguments, NORM_BATCHED, steps=(2, 4)
     ),
     "sparsemax": Case(jax_norms.sparsemax, lambda *a: _norm_arguments(*a)[:1], (True,)),
     "mse_loss": _pointwise(jax_norms.mse_loss),
@@ -188,6 +204,7 @@ ONE_PER_KERNEL = (
     "linear_cross_entropy",
     "group_norm",
     "batch_norm_training",
+    "batch_norm_training-result",
     "sparsemax",
     "smooth_l1_loss",
     "binary_cross_entropy_with_logits",

@@ -118,7 +118,7 @@ def column_norm(dtypes, rows, width, inner, centered=True, groups=1):
 
 
 def batch_norm(dtypes, rows, channels, inner):
-    """The backward pass comes twice: with a slope and an intercept, it takes two passes."""
+    """Applying comes twice backward: with a slope and an intercept, it takes two passes."""
     x, y = dtypes.buffers((1, rows, channels, inner))
     vector, options = dtypes.real(1, channels), SILU | EPSILON
     inputs, gradients = [x, *[vector] * 5], [x, vector, vector]
@@ -127,6 +127,8 @@ def batch_norm(dtypes, rows, channels, inner):
         Call("batch_norm_forward", inputs, [y], options),
         Call("batch_norm_backward", [*inputs, y, vector, vector], gradients, options),
         Call("batch_norm_backward", [*inputs, y, ABSENT, ABSENT], gradients, options),
+        Call("batch_training_forward", inputs[:3], [y, *[vector] * 3], options),
+        Call("batch_training_backward", [*inputs, y], gradients, options),
     ]
 
 
@@ -217,7 +219,8 @@ def streams(**values):
 
 
 NOT_DIRECT = knobs("tile_direct", chunks=1)
-NOT_SMALL = knobs("tile_small", elements=1)
+NO_FEW_ROWS = knobs("few_rows", elements=1)
+NOT_SMALL = knobs("tile_small", elements=1) | NO_FEW_ROWS
 NO_CREWS = knobs("crew_forward", "crew_backward", min_kibibytes=NEVER)
 
 
@@ -229,11 +232,18 @@ NO_WHOLE_SETS = whole_sets(most_chunks=1)
 
 
 def small_tiles(**values):
-    return NOT_DIRECT | NO_WHOLE_SETS | knobs("tile_small", elements=ALWAYS, **values)
+    return NOT_DIRECT | NO_FEW_ROWS | NO_WHOLE_SETS | knobs("tile_small", elements=ALWAYS, **values)
+
+
+def bands(**values):
+    any_shape = {"most_columns": ALWAYS, "min_elements": 1}
+    return NOT_SMALL | knobs("band_forward", "band_backward", **any_shape | values)
 
 
 def strips(**values):
-    return NOT_SMALL | knobs("strip_forward", "strip_backward", **{"min_words": 1} | values)
+    return bands(min_elements=NEVER) | knobs(
+        "strip_forward", "strip_backward", **{"min_words": 1} | values
+    )
 
 
 def tiles(**values):
@@ -355,6 +365,11 @@ TOUR = [
         forward_only(group_norm(F32, 2, 15, 9, 1, 3) + group_norm(BF16, 2, 1, 9, 15, 3)),
     ),
     Leg(
+        "few rows",
+        {"some lanes each": {}},
+        *(forward_only(batch_norm(f, rows, 37, 1)) for rows in (7, 61) for f in (BF16, F16, F32)),
+    ),
+    Leg(
         "direct tiles",
         {"a chunk each": {}},
         *(
@@ -396,6 +411,17 @@ TOUR = [
         group_norm(BF16, 1, 6001, 136, 1, 8),
         group_norm(BF16, 1, 1, 3, 141001, 3),
         column_norm(BF16, 1, 5001, 72),
+    ),
+    Leg(
+        "bands",
+        {"blocks": bands() | NO_CLUSTERS, "clusters": bands(blocks=3)},
+        *(column_norm(f, 2, 136, 7) for f in (BF16, F16, F32)),
+        column_norm(BF16, 3, 20, 38, centered=False, groups=2),
+    ),
+    Leg(
+        "bands with several trips",
+        {"blocks": bands(trips=3), "clusters": bands(blocks=2, trips=3)},
+        column_norm(BF16, 801, 72, 99),
     ),
     Leg(
         "strips",

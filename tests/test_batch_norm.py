@@ -61,6 +61,16 @@ def test_axis_name_spans_a_vmap(implementation):
     assert_trees_close(value_and_vjp(mapped, (x, *parameters), cotangents), expected)
 
 
+def test_statistics_of_a_shared_batch_are_not_mapped(implementation):
+    x, scales = normal((5, 8), mean=1), normal((3, 8), seed=1)
+    norm = functools.partial(jax_norms.batch_norm_training, x, implementation=implementation)
+    y, mean, var = jax.vmap(norm, out_axes=(0, None, None))(scales)
+    normalized = (wide(x) - wide(x).mean(0)) / np.sqrt(wide(x).var(0) + 1e-5)
+    assert_close(y, normalized * scales[:, None], np.float32)
+    assert_close(mean, wide(x).mean(0), np.float32)
+    assert_close(var, wide(x).var(0), np.float32)
+
+
 def test_training_on_an_empty_batch(implementation):
     x, zeros = np.zeros((0, 8), np.float32), np.zeros(8, np.float32)
     norm = functools.partial(jax_norms.batch_norm_training, implementation=implementation)

@@ -112,8 +112,11 @@ def test_norm_mapped_down_to_single_rows_launches_as_if_unmapped(norm, native):
 def test_vmap_is_never_a_loop(case, in_axes, native):
     arguments, _ = stacked(case, in_axes)
     gradient = jax.vmap(case.value_and_grad("cuda"), in_axes)
-    assert len(custom_calls(jax.vmap(case.function("cuda"), in_axes), *arguments)) == case.calls[0]
-    assert len(custom_calls(gradient, *arguments)) == case.calls[1]
+    assert (
+        len(custom_calls(jax.vmap(case.function("cuda"), in_axes), *arguments))
+        == case.transformed_calls[0]
+    )
+    assert len(custom_calls(gradient, *arguments)) == case.transformed_calls[1]
     unmapped = lowered_for_cuda(case.value_and_grad("cuda"), *case.arguments())
     assert lowered_for_cuda(gradient, *arguments).count("stablehlo.while") == unmapped.count(
         "stablehlo.while"
@@ -123,4 +126,4 @@ def test_vmap_is_never_a_loop(case, in_axes, native):
 @every_case
 def test_nested_vmap_is_never_a_loop(case, native):
     calls = custom_calls(grad_of_nested_vmap(case, "cuda"), *nested_arguments(case))
-    assert len(calls) == case.calls[1]
+    assert len(calls) == case.transformed_calls[1]

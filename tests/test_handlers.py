@@ -84,7 +84,11 @@ def recorded_calls():
 
     with mock.patch.object(jax.ffi, "ffi_call", recording):
         for case in CASES.values():
-            lowered_for_cuda(case.value_and_grad("cuda"), *case.arguments(rows=3, width=1032))
+            arguments = case.arguments(rows=3, width=1032)
+            for function in case.value_and_grad("cuda"), case.function("cuda"):
+                lowered_for_cuda(function, *arguments)
+            if case.steps:
+                lowered_for_cuda(jax.vmap(case.function("cuda")), *(x[None] for x in arguments))
     return calls + [as_first_version(call) for call in calls if call.target.endswith("_v2")]
 
 
@@ -233,6 +237,10 @@ EXPORTED_SCRATCH = {
     ("batch_moments_v1", (2, 3, 1040, 320)): 2021760,
     ("batch_norm_backward_v1", (1, 128, 256, 3136)): 1576960,
     ("batch_norm_backward_v1", (2, 3, 1040, 320)): 1031680,
+    ("batch_training_backward_v1", (1, 128, 256, 3136)): 1576960,
+    ("batch_training_backward_v1", (2, 3, 1040, 320)): 1031680,
+    ("batch_training_forward_v1", (1, 128, 256, 3136)): 3149824,
+    ("batch_training_forward_v1", (2, 3, 1040, 320)): 2030080,
     ("column_norm_backward_v1", (1, 128, 256, 3136)): 35323904,
     ("column_norm_backward_v1", (2, 3, 1040, 320)): 1528320,
     ("column_norm_forward_v1", (1, 128, 256, 3136)): 11239424,

@@ -247,6 +247,25 @@ def test_small_batch_norm(shape, own, dtype, override_plans):
     check_batch_norm(normal(shape, dtype, mean=1), "cuda", 1, activation="silu")
 
 
+@pytest.mark.parametrize("rows", [1, 5, 8, 9, 33, 64, 65])
+def test_batch_norm_on_a_few_rows(rows, dtype):
+    check_batch_norm(normal((rows, 77), dtype, mean=1), "cuda", activation="silu")
+
+
+@pytest.mark.parametrize("rows", [8, 64])
+@pytest.mark.parametrize("far", [slice(1), slice(None)], ids=["first row", "all rows"])
+def test_batch_norm_on_a_few_rows_far_from_zero(rows, far):
+    x = normal((rows, 1000))
+    x[far] += 30000
+    check_batch_norm(x, "cuda")
+
+
+@pytest.mark.parametrize("shape", [(40, 24, 49), (400, 58), (1360, 3)], ids=str)
+def test_batch_norm_on_joined_rows(shape, dtype, override_plans):
+    override_plans(ONLY_TILES)
+    check_batch_norm(normal(shape, dtype, mean=1), "cuda", 1, activation="relu")
+
+
 @pytest.mark.parametrize("shape", [(3, 24, 16), (2, 15, 9)], ids=str)
 def test_tiles_on_inputs_that_are_usually_too_small_for_them(shape, dtype, override_plans):
     override_plans(ONLY_TILES)
@@ -296,6 +315,16 @@ def check_under_vmap(case):
     assert_trees_close(got, expected, magnitude=300)
 
 
+def check_nan_stays_in_its_column(shape, column):
+    x = normal(shape, jnp.bfloat16)
+    clean = jax_norms.channel_norm(x, implementation="cuda")
+    x[1, :2, column] = np.nan
+    spoiled = jax_norms.channel_norm(x, implementation="cuda")
+    np.testing.assert_array_equal(
+        *(y.astype(np.float32) for y in (spoiled, clean.at[1, :, column].set(np.nan)))
+    )
+
+
 STRIP_PLANS = {
     "default": tour.strips(),
     "no clusters": tour.strips() | NO_CLUSTERS,
@@ -330,13 +359,46 @@ class TestStrips:
 
     @pytest.mark.parametrize(("inner", "column"), [(50, 49), (49, 0), (49, 48)])
     def test_a_nan_stays_in_its_column(self, inner, column):
-        x = normal((4, 301, inner), jnp.bfloat16)
-        clean = jax_norms.channel_norm(x, implementation="cuda")
-        x[1, :2, column] = np.nan
-        spoiled = jax_norms.channel_norm(x, implementation="cuda")
-        np.testing.assert_array_equal(
-            *(y.astype(np.float32) for y in (spoiled, clean.at[1, :, column].set(np.nan)))
-        )
+        check_nan_stays_in_its_column((4, 301, inner), column)
+
+    def test_under_vmap(self):
+        check_under_vmap(CASES["channel_norm"])
+
+
+BAND_PLANS = {
+    "default": tour.bands(),
+    "clusters": tour.bands(blocks=3, own_rows=16),
+    "two trips": tour.bands(trips=2) | NO_CLUSTERS,
+}
+
+
+@pytest.mark.parametrize("plan", BAND_PLANS.values(), ids=BAND_PLANS)
+class TestBands:
+    @pytest.fixture(autouse=True)
+    def follow(self, plan, override_plans):
+        override_plans(plan)
+
+    # Rows that end part-way into a band; and more samples than there are blocks.
+    @pytest.mark.parametrize(
+        "shape",
+        [(5, 3004, 2), (3, 520, 7), (9, 136, 49), (2, 18, 100), (2, 1000, 81), (20011, 72, 5)],
+        ids=str,
+    )
+    def test_shapes(self, shape):
+        check_random_norm("layer_norm", shape, "cuda", axis=1, activation="silu")
+        check_random_norm("rms_norm", shape, "cuda", np.float32, axis=1, scale_offset=1.0)
+
+    def test_float16(self):
+        options = {"axis": 1, "activation": "relu"}
+        check_random_norm("layer_norm", (14, 376, 3), "cuda", jnp.float16, **options)
+
+    def test_some_columns_far_from_zero(self):
+        x = normal((2001, 300, 7))
+        x[::3, :, 2] += 30000
+        check_norm("layer_norm", x, *norm_parameters((300,), x.dtype), "cuda", axis=1)
+
+    def test_a_nan_stays_in_its_column(self):
+        check_nan_stays_in_its_column((2001, 296, 7), 6)
 
     def test_under_vmap(self):
         check_under_vmap(CASES["channel_norm"])

@@ -47,7 +47,10 @@ def test_explicit_shards_lower_to_the_kernels(case, in_shard_map, native):
         )
         step = jax.value_and_grad(lambda *arguments: each(*arguments).sum(), case.floating)
     with jax.set_mesh(mesh):
-        assert len(custom_calls(step, *put(mesh, case.arguments(), specs))) == case.calls[1]
+        assert (
+            len(custom_calls(step, *put(mesh, case.arguments(), specs)))
+            == case.transformed_calls[1]
+        )
 
 
 def test_target_names_carry_a_version(native):

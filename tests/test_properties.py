@@ -42,6 +42,7 @@ PLANS = [
     tour.NO_CLUSTERS,
     tour.NO_SMALL_ROWS | tour.NO_SHORT_ROWS | tour.NOT_SMALL | tour.NO_WHOLE_SETS,
     tour.two_passes() | tour.SHORT_ROWS | tour.COLUMN_PLANS["short"],
+    tour.bands() | tour.COLUMN_PLANS["shared"],
 ]
 
 

@@ -28,6 +28,7 @@ OTHER_SUMS = {
     CASES["linear_cross_entropy"]: 17,
     CASES["batch_norm_inference"]: 2 * 12,
     CASES["batch_norm_training"]: 5 * 6,
+    CASES["batch_norm_training-result"]: 5 * 12,
 }
 
 

@@ -61,8 +61,11 @@ def test_inference_saves_no_statistics():
 
 
 def test_batch_statistics_alone_do_not_normalize():
-    statistics = custom_calls(lambda x: jax_norms.batch_norm_training(x)[1:], normal((4, 8)))
-    assert statistics == ["jax_norms_batch_moments_v1"]
+    def statistics(x):
+        return jax_norms.batch_norm_training(x)[1:]
+
+    assert written_and_unused(statistics, normal((4, 8))) == (["tensor<1x8xf32>"] * 3, [])
+    assert custom_calls(jax.vmap(statistics), normal((2, 4, 8))) == ["jax_norms_batch_moments_v1"]
 
 
 def test_frozen_parameters_in_a_scan_on_a_mesh():

@@ -39,6 +39,11 @@ struct Parameter {
   int64_t group_stride = 0;  // 0 when all groups share one vector.
 };
 
+// Matrices whose columns are each reduced.
+struct ColumnsShape {
+  int64_t groups, samples, rows, columns;
+};
+
 // The widest access that a thread can make.
 constexpr int kChunkBytes = 16;
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <type_traits>
 
 #include "common/array.h"
@@ -39,14 +40,17 @@ void with_format(DType dtype, Function function) {
   function(Format<DType::kFloat64>());
 }
 
-// The same for any arrays with one compute dtype. The first must be present.
+// Whether those that are present differ in dtype. Here and below, the first must be present.
+inline bool mixed(std::initializer_list<Array> arrays) {
+  const auto differs = [&](Array array) { return array && array.dtype != arrays.begin()->dtype; };
+  return std::ranges::any_of(arrays, differs);
+}
+
+// Calls `function` with the Format of any arrays with one compute dtype.
 template <typename Function>
 void with_format(std::initializer_list<Array> arrays, Function function) {
-  const DType first = arrays.begin()->dtype;
-  for (const Array& array : arrays) {
-    if (array && array.dtype != first) return function(Format<DType::kFloat32, true>());
-  }
-  with_format(first, function);
+  if (mixed(arrays)) return function(Format<DType::kFloat32, true>());
+  with_format(arrays.begin()->dtype, function);
 }
 
 // For kernels that may decline, and have no instance for float64. Returns what `function` does.
@@ -57,6 +61,12 @@ bool try_format(Arrays arrays, Function function) {
     if constexpr (F::kChunk > 2) launched = function(format);
   });
   return launched;
+}
+
+// The same for kernels that have no instance for mixed dtypes either.
+template <typename Function>
+bool try_one_dtype(std::initializer_list<Array> arrays, Function function) {
+  return !mixed(arrays) && try_format(arrays.begin()->dtype, function);
 }
 
 // The bits of one chunk, as they lie in memory.

@@ -14,6 +14,11 @@ __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
+template <typename T>
+__device__ T* shared_at(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Starts a copy of kBytes, of which only the first `bytes` are read. The rest become zero.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes = kBytes) {

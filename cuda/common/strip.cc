@@ -6,7 +6,7 @@
 
 namespace jax_norms {
 
-std::optional<Strips> plan_strips(StripsShape shape, StripNeeds needs) {
+std::optional<Strips> plan_strips(ColumnsShape shape, StripNeeds needs) {
   constexpr int kChunkWords = kChunkBytes / kWordBytes;
   const Device device = current_device();
   const char* name = needs.name;

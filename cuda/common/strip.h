@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/array.h"
 #include "common/device.h"
 #include "common/divisor.h"
 #include "common/team.h"
@@ -23,10 +24,6 @@ constexpr int kStripBatchBytes = kStripBatch * kWarp * kWordBytes;
 constexpr int strip_stage_bytes(int arrays, int row_fields) {
   return round_up(arrays * kStripBatchBytes + row_fields * kStripBatch * sizeof(float), 128);
 }
-
-struct StripsShape {
-  int64_t groups, samples, rows, columns;
-};
 
 struct StripNeeds {
   const char* name;  // For `tuned`.
@@ -65,6 +62,6 @@ struct Strips {
 };
 
 // Strips, if they suit the shape and fit the GPU.
-std::optional<Strips> plan_strips(StripsShape shape, StripNeeds needs);
+std::optional<Strips> plan_strips(ColumnsShape shape, StripNeeds needs);
 
 }  // namespace jax_norms

@@ -11,11 +11,6 @@
 
 namespace jax_norms {
 
-template <typename T>
-__device__ T* shared_at(uint32_t address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
 template <typename F, bool kOdd>
 class StripWords {
  public:

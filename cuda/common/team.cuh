@@ -188,43 +188,51 @@ class Team {
   bool peers_ready_ = false;
 };
 
-// Sums across a block of whole warps that holds 2^team_bits teams, at most kMaxInterleaved.
-// Neighbouring threads are in different teams, so that they can read neighbouring
-// columns.
 constexpr int kMaxInterleaved = 4;
 
+// Like Team, for a block of whole warps that holds 2^team_bits teams, at most kMaxInterleaved.
+// Neighbouring threads are in different teams, so that they can read neighbouring columns.
 template <typename Real>
 class InterleavedTeams {
  public:
   __device__ explicit InterleavedTeams(int team_bits) : team_bits_(team_bits) {}
 
-  __device__ __forceinline__ void sum(Real (&values)[2]) {
-    __shared__ Real by_warp[2][2][kWarp * kMaxInterleaved];
-    static_assert(sizeof(by_warp) <= kStaticSharedBytes);
-    auto& slots = by_warp[round_++ & 1];
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce(Real (&values)[kCount]) {
+    static_assert(kCount <= kMaxValues);
+    auto& slots = by_warp()[round_++ & 1];
     const int lane = threadIdx.x % kWarp, count = blockDim.x / kWarp << team_bits_;
-    sum_lanes(values);
+    reduce_in_warp<Op>(values);
     if (blockDim.x == kWarp) return;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (lane >> team_bits_ == 0) slots[i][(threadIdx.x / kWarp << team_bits_) + lane] = values[i];
-      values[i] = 0;
+      values[i] = Op::template kIdentity<Real>;
     }
     __syncthreads();
 #pragma unroll 2
     for (int slot = lane; slot < count; slot += kWarp) {
-      values[0] += slots[0][slot];
-      values[1] += slots[1][slot];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = Op()(values[i], slots[i][slot]);
     }
-    sum_lanes(values);
+    reduce_in_warp<Op>(values);
   }
 
  private:
-  __device__ __forceinline__ void sum_lanes(Real (&values)[2]) const {
+  static constexpr int kMaxValues = 2;
+
+  __device__ static auto& by_warp() {
+    __shared__ Real slots[2][kMaxValues][kWarp * kMaxInterleaved];
+    static_assert(sizeof(slots) <= kStaticSharedBytes);
+    return slots;
+  }
+
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce_in_warp(Real (&values)[kCount]) const {
 #pragma unroll 1
     for (int distance = 1 << team_bits_; distance < kWarp; distance *= 2) {
 #pragma unroll
-      for (Real& value : values) value += __shfl_xor_sync(~0u, value, distance);
+      for (Real& value : values) value = Op()(value, __shfl_xor_sync(~0u, value, distance));
     }
   }
 

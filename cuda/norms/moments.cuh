@@ -35,7 +35,11 @@ struct alignas(4 * sizeof(Real)) Moments {
 template <typename Run, typename AnyTeam, typename Real = typename Run::Real>
 __device__ __forceinline__ Moments<Real> measure(bool centered, const Run& run, AnyTeam& team,
                                                  Real count, typename Run::Values& x) {
-  if (!centered) return {count, 0, 0, team.template reduce<Sum>(dot(x, x))};
+  if (!centered) {
+    Real squares[] = {dot(x, x)};
+    team.template reduce<Sum>(squares);
+    return {count, 0, 0, squares[0]};
+  }
   // Most rows have a mean near 0, and need one round. The rest take another, around that mean.
   Real pivot = 0;
 #pragma unroll 1

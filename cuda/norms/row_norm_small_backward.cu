@@ -127,11 +127,9 @@ bool run(const RowNormBackward& norm, cudaStream_t stream) {
 
 bool row_norm_backward_small(const RowNormBackward& norm, cudaStream_t stream) {
   const bool bare = norm.affine.activation == Activation::kNone && norm.affine.scale.values;
-  const auto differs = [&](Array array) { return array && array.dtype != norm.x.dtype; };
-  if (!bare || norm.shape.groups > 1 ||
-      std::ranges::any_of(std::array{norm.d_y, norm.d_total, norm.d_x, norm.d_residual}, differs))
-    return false;
-  return try_format(norm.x.dtype, [&]<typename F>(F) { return run<F>(norm, stream); });
+  if (!bare || norm.shape.groups > 1) return false;
+  return try_one_dtype({norm.x, norm.d_y, norm.d_total, norm.d_x, norm.d_residual},
+                       [&]<typename F>(F) { return run<F>(norm, stream); });
 }
 
 }  // namespace jax_norms

@@ -118,10 +118,9 @@ bool row_norm_forward_small(const RowNormForward& norm, cudaStream_t stream) {
   const bool suits = norm.centered
                          ? norm.affine.activation == Activation::kNone
                          : norm.plain() && !norm.statistics.pivot && !norm.statistics.offset;
-  if (!suits || norm.residual || !norm.affine.scale.values || norm.shape.groups > 1 || !norm.y ||
-      norm.x.dtype != norm.y.dtype)
+  if (!suits || norm.residual || !norm.affine.scale.values || norm.shape.groups > 1 || !norm.y)
     return false;
-  return try_format(norm.x.dtype, [&]<typename F>(F) { return run<F>(norm, stream); });
+  return try_one_dtype({norm.x, norm.y}, [&]<typename F>(F) { return run<F>(norm, stream); });
 }
 
 }  // namespace jax_norms

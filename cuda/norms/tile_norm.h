@@ -25,6 +25,7 @@ struct SetsShape {
     if (after == 1) return {groups * samples, before, channels, true};
     return {groups * samples * before, after, channels, false};
   }
+  ColumnsShape columns() const { return {groups, samples, before, channels}; }
   __host__ __device__ int64_t slabs_per_sample() const { return after == 1 ? 1 : before; }
   __host__ __device__ int64_t set_size() const { return before * set_channels * after; }
   int64_t statistics() const { return groups * samples * channels; }
@@ -128,6 +129,17 @@ struct TileNormForwardScratch {
   Statistics spare;  // For those that are not results.
 };
 
+struct TileTrainScratch {
+  TileTrainScratch(Scratch& scratch, SetsShape shape, DType compute)
+      : spare_var(scratch.take(shape.statistics(), compute)),
+        for_measuring(scratch),
+        spare(TileNormForwardScratch(scratch, shape, compute).spare) {}
+
+  Array spare_var;
+  Scratch for_measuring;
+  Statistics spare;
+};
+
 struct TileNormBackwardScratch {
   TileNormBackwardScratch(Scratch& scratch, SetsShape shape, DType compute) {
     const SlabsShape slabs = shape.slabs();
@@ -168,22 +180,45 @@ struct SampleSums {
   Array arrays[2];
 };
 
+// For parameters on `before`: launches a kernel whose squads each leave their sums for those, and
+// adds them up.
+template <typename Plan, typename Kernel>
+void launch_summing_squads(const Plan& plan, Kernel kernel, const TileNormBackward& norm,
+                           const TileNormBackwardScratch& scratch, cudaStream_t stream) {
+  const Array products = norm.d_scale ? scratch.by_tile[0] : Array();
+  const Array sums = norm.d_bias ? scratch.by_tile[1] : Array();
+  plan.launch(kernel, stream, norm, products, sums);
+  sum_columns({norm.shape.groups, plan.squads.value(), norm.shape.before}, {products, norm.d_scale},
+              {sums, norm.d_bias}, stream);
+}
+
 // Measures the statistics, and normalizes with them unless `y` is null.
 void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream);
 void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
 
-// The same with statistics, slope and intercept that are given, and one sample.
+// The same for batch norm, which has `var` in place of `rstd`.
+void tile_train_forward(TileNormForward norm, Scratch scratch, cudaStream_t stream);
+void tile_train_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
+
+// Batch norm with statistics, slope and intercept that are given.
 void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream);
 void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream);
 
+// Whether the statistics are given, are measured, or are measured as in tile_train_forward.
+enum class SmallJob { kApply, kMeasure, kTrain };
+
 // These do the same as the above if the problem suits them, and say whether it did.
-bool small_tile_forward(const TileNormForward& norm, bool measures, cudaStream_t stream);
-bool small_tile_apply_backward(const TileNormBackward& norm, cudaStream_t stream);
+bool small_tile_forward(const TileNormForward& norm, SmallJob job, cudaStream_t stream);
+bool small_batch_backward(const TileNormBackward& norm, SmallJob job, cudaStream_t stream);
 bool small_column_backward(const TileNormBackward& norm, cudaStream_t stream);
+bool few_rows_forward(const TileNormForward& norm, cudaStream_t stream);
 bool direct_apply_forward(const TileNormForward& norm, cudaStream_t stream);
 bool whole_set_forward(const TileNormForward& norm, cudaStream_t stream);
 bool whole_set_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
                         cudaStream_t stream);
+bool band_forward(const TileNormForward& norm, cudaStream_t stream);
+bool band_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
+                   cudaStream_t stream);
 bool strip_forward(const TileNormForward& norm, cudaStream_t stream);
 bool strip_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
                     cudaStream_t stream);

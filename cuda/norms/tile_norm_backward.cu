@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(SetMerge::kMaxThreads)
   }
   Team<Real, false>(merge.team, 0).template reduce<Sum>(terms);
   if (count > 0)
-    sums_to_terms(norm, norm.given.rstd.values.as<Real>()[int64_t{set} * norm.statistic_copies],
+    sums_to_terms(norm, given_statistics<Real>(norm, 0, int64_t{set} * norm.statistic_copies).rstd,
                   terms);
 #pragma unroll 1
   for (int64_t i = first + place.member; i < first + count; i += merge.team.threads) {
@@ -243,6 +243,35 @@ Tiling apply(const TileNormBackward& norm, const SumBuffers& buffers, cudaStream
   return tiling;
 }
 
+// Gives `norm` the slope and the intercept that follow from each channel's sums, for data of
+// `shape`.
+template <typename Real>
+void derive_terms(TileNormBackward& norm, SetsShape shape, const TileNormBackwardScratch& scratch,
+                  Array products, Array sums, cudaStream_t stream) {
+  norm.slope = {scratch.terms[0], shape.channels};
+  norm.intercept = {scratch.terms[1], shape.channels};
+  TileNormBackward whole = norm;
+  whole.shape = shape;
+  SetMerge(shape, 1).launch(set_terms_kernel<Real>, stream, whole, products, sums);
+}
+
+// A batch norm in the shape that is quickest for a pass that sums.
+struct SummingLayout {
+  explicit SummingLayout(const TileNormBackward& given)
+      : norm(given), most_parts(max_summing_parts(given.shape.slabs())) {
+    const auto longer = in_whole_chunks(given);
+    const int64_t parts = longer ? parts_for_joined(given.shape, longer->shape) : 0;
+    if (parts == 0) return;
+    norm = *longer;
+    most_parts = parts;
+    joined = true;
+  }
+
+  TileNormBackward norm;
+  int64_t most_parts;
+  bool joined = false;
+};
+
 template <typename V>
 void run(TileNormBackward norm, const TileNormBackwardScratch& scratch, cudaStream_t stream) {
   const SetsShape shape = norm.shape;
@@ -266,9 +295,7 @@ void run(TileNormBackward norm, const TileNormBackwardScratch& scratch, cudaStre
     const Array sums = buffers.by_channel[1] ? buffers.by_channel[1] : scratch.sums[1];
     measure<V>(norm, false, scratch, max_summing_parts(shape.slabs()), products, sums, stream);
     if (applies) {
-      norm.slope = {scratch.terms[0], shape.channels};
-      norm.intercept = {scratch.terms[1], shape.channels};
-      SetMerge(shape, 1).launch(set_terms_kernel<typename V::Real>, stream, norm, products, sums);
+      derive_terms<typename V::Real>(norm, shape, scratch, products, sums, stream);
       tiling = apply<V>(norm, buffers, stream);
     }
   }
@@ -283,25 +310,39 @@ void tile_norm_backward(const TileNormBackward& norm, Scratch scratch, cudaStrea
   Scratch layout = scratch;
   const TileNormBackwardScratch parts(layout, norm.shape, compute_dtype(norm.x.dtype));
   if (whole_set_backward(norm, parts, stream) || small_column_backward(norm, stream) ||
-      strip_backward(norm, parts, stream) || crew_backward(norm, scratch, stream))
+      band_backward(norm, parts, stream) || strip_backward(norm, parts, stream) ||
+      crew_backward(norm, scratch, stream))
     return;
   with_variant(norm.shape, {norm.x, norm.d_y, norm.d_x},
                [&]<typename V>(V) { run<V>(norm, parts, stream); });
 }
 
+void tile_train_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream) {
+  const TileNormBackwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
+  if (small_batch_backward(norm, SmallJob::kTrain, stream)) return;
+  SummingLayout best(norm);
+  with_variant(best.norm.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
+    if (!best.joined) return run<V>(norm, parts, stream);
+    const Array products = norm.d_scale ? norm.d_scale : parts.sums[0];
+    const Array sums = norm.d_bias ? norm.d_bias : parts.sums[1];
+    measure<V>(best.norm, false, parts, best.most_parts, products, sums, stream);
+    if (!norm.d_x) return;
+    derive_terms<typename V::Real>(best.norm, norm.shape, parts, products, sums, stream);
+    apply<V>(best.norm, {}, stream);
+  });
+}
+
 void tile_apply_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   const TileNormBackwardScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
-  if (small_tile_apply_backward(norm, stream)) return;
+  if (small_batch_backward(norm, SmallJob::kApply, stream)) return;
   const bool sums = norm.d_scale || norm.d_bias;
   const bool one_pass = sums && !norm.slope.values && !norm.intercept.values;
-  const auto joined = in_whole_chunks(norm);
-  const int64_t joined_parts = joined ? parts_for_joined(norm.shape, joined->shape) : 0;
-  const int64_t most_parts = joined_parts ? joined_parts : max_summing_parts(norm.shape.slabs());
-  const TileNormBackward& best = joined_parts ? *joined : norm;
-  with_variant(best.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
+  const SummingLayout best(norm);
+  with_variant(best.norm.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
     if (sums)
-      measure<V>(best, one_pass && norm.d_x, parts, most_parts, norm.d_scale, norm.d_bias, stream);
-    if (norm.d_x && !one_pass) apply<V>(best, {}, stream);
+      measure<V>(best.norm, one_pass && norm.d_x, parts, best.most_parts, norm.d_scale, norm.d_bias,
+                 stream);
+    if (norm.d_x && !one_pass) apply<V>(best.norm, {}, stream);
   });
 }
 

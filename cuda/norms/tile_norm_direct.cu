@@ -96,8 +96,8 @@ bool run(const TileNormForward& norm, cudaStream_t stream) {
 }  // namespace
 
 bool direct_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
-  if (norm.shape.groups > 1 || norm.x.dtype != norm.y.dtype) return false;
-  return try_format(norm.x.dtype, [&]<typename F>(F) { return run<F>(norm, stream); });
+  if (norm.shape.groups > 1) return false;
+  return try_one_dtype({norm.x, norm.y}, [&]<typename F>(F) { return run<F>(norm, stream); });
 }
 
 }  // namespace jax_norms

@@ -130,27 +130,31 @@ void apply(const TileNormForward& norm, bool after_measuring, cudaStream_t strea
   tiling.launch(tile_norm_forward_kernel<V>, stream, norm, Phases{.applies = true}, Array());
 }
 
-template <typename V>
-void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream_t stream) {
-  const SetsShape shape = norm.shape;
-  const TileNeeds needs = V::needs("tile_forward", 1);
-  const auto kernel = tile_norm_forward_kernel<V>;
-  if (shape.slabs_per_sample() == 1) {
-    if (const auto kept = plan_kept_tiles(shape.slabs(), needs, shape.set_channels)) {
-      return kept->launch(kernel, stream, norm, Phases{true, static_cast<bool>(norm.y)}, Array());
-    }
-  }
+// Does it all in one pass if the sets fit the chip, and says whether they did.
+bool kept_forward(const TileNormForward& norm, cudaStream_t stream) {
+  if (norm.shape.slabs_per_sample() > 1) return false;
+  std::optional<Tiling> kept;
+  with_variant(norm.shape, {norm.x, norm.y}, [&]<typename V>(V) {
+    kept =
+        plan_kept_tiles(norm.shape.slabs(), V::needs("tile_forward", 1), norm.shape.set_channels);
+    const Phases phases = {true, static_cast<bool>(norm.y)};
+    if (kept) kept->launch(tile_norm_forward_kernel<V>, stream, norm, phases, Array());
+  });
+  return kept.has_value();
+}
 
-  const auto keep = [&](Array& result, Array spare) {
-    if (!result) result = spare;
-    return Parameter{result, norm.statistic_of(shape.channels)};
-  };
-  // The type is spelled out because nvcc 13.0 drops the designators of a bare list that is
-  // assigned.
-  norm.given = GivenStatistics{.rstd = keep(norm.statistics.rstd, scratch.spare.rstd),
-                               .pivot = keep(norm.statistics.pivot, scratch.spare.pivot),
-                               .offset = keep(norm.statistics.offset, scratch.spare.offset)};
-  measure<V>(norm, scratch.parts, max_summing_parts(shape.slabs()), stream);
+// Makes measuring store a statistic, in `spare` unless it is a result, and returns it for applying.
+Parameter handed_on(const TileNorm& norm, Array& statistic, Array spare) {
+  if (!statistic) statistic = spare;
+  return {statistic, norm.statistic_of(norm.shape.channels)};
+}
+
+template <typename V>
+void two_passes(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream_t stream) {
+  norm.given.rstd = handed_on(norm, norm.statistics.rstd, scratch.spare.rstd);
+  norm.given.pivot = handed_on(norm, norm.statistics.pivot, scratch.spare.pivot);
+  norm.given.offset = handed_on(norm, norm.statistics.offset, scratch.spare.offset);
+  measure<V>(norm, scratch.parts, max_summing_parts(norm.shape.slabs()), stream);
   if (norm.y) apply<V>(norm, true, stream);
 }
 
@@ -159,8 +163,9 @@ void run(TileNormForward norm, const TileNormForwardScratch& scratch, cudaStream
 void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream) {
   Scratch layout = scratch;
   const TileNormForwardScratch parts(layout, norm.shape, compute_dtype(norm.x.dtype));
-  if (whole_set_forward(norm, stream) || small_tile_forward(norm, true, stream) ||
-      strip_forward(norm, stream) || crew_forward(norm, scratch, stream))
+  if (whole_set_forward(norm, stream) || small_tile_forward(norm, SmallJob::kMeasure, stream) ||
+      band_forward(norm, stream) || strip_forward(norm, stream) ||
+      crew_forward(norm, scratch, stream))
     return;
   const auto joined = norm.y ? std::nullopt : in_whole_chunks(norm);
   if (const int64_t most_parts = joined ? parts_for_joined(norm.shape, joined->shape) : 0) {
@@ -168,11 +173,30 @@ void tile_norm_forward(const TileNormForward& norm, Scratch scratch, cudaStream_
       measure<V>(*joined, parts.parts, most_parts, stream);
     });
   }
-  with_variant(norm.shape, {norm.x, norm.y}, [&]<typename V>(V) { run<V>(norm, parts, stream); });
+  if (kept_forward(norm, stream)) return;
+  with_variant(norm.shape, {norm.x, norm.y},
+               [&]<typename V>(V) { two_passes<V>(norm, parts, stream); });
+}
+
+void tile_train_forward(TileNormForward norm, Scratch scratch, cudaStream_t stream) {
+  const TileTrainScratch parts(scratch, norm.shape, compute_dtype(norm.x.dtype));
+  if (few_rows_forward(norm, stream) || small_tile_forward(norm, SmallJob::kTrain, stream) ||
+      (!in_whole_chunks(norm) && kept_forward(norm, stream)))
+    return;
+  GivenStatistics measured = {};
+  measured.var = handed_on(norm, norm.var, parts.spare_var);
+  measured.pivot = handed_on(norm, norm.statistics.pivot, parts.spare.pivot);
+  measured.offset = handed_on(norm, norm.statistics.offset, parts.spare.offset);
+  TileNormForward measuring = norm;
+  measuring.y = {};
+  tile_norm_forward(measuring, parts.for_measuring, stream);
+  norm.given = measured;
+  if (norm.y) tile_apply_forward(norm, stream);
 }
 
 void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
-  if (direct_apply_forward(norm, stream) || small_tile_forward(norm, false, stream)) return;
+  if (direct_apply_forward(norm, stream) || small_tile_forward(norm, SmallJob::kApply, stream))
+    return;
   // Only batch norm's training has an offset, and it has just measured.
   const bool measured = static_cast<bool>(norm.given.offset.values);
   const TileNormForward best = in_whole_chunks(norm).value_or(norm);

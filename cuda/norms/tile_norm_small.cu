@@ -30,6 +30,8 @@ struct SmallPlan {
 template <typename F, int kOwn>
 struct Elements {
   using Real = typename F::Real;
+  using Values = Real[kOwn];
+  static constexpr int kCount = kOwn;
   uint32_t set, member, members;  // The set counts across samples.
   uint32_t sample, first_channel;
   uint32_t index[kOwn];
@@ -63,6 +65,11 @@ struct Elements {
     for (int i = 0; i < kOwn; ++i) loading[i].start(norm.x, index[i]);
   }
 
+  __device__ __forceinline__ void subtract_inside(Values& values, Real amount) const {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) values[i] -= has[i] ? amount : 0;
+  }
+
   // Loads the cotangent of the activation's input, normalizes `x`, and returns the set's rstd.
   __device__ __forceinline__ Real load_gradients(const TileNormBackward& norm, Real (&g)[kOwn]) {
     Loading<F> d_y[kOwn];
@@ -88,19 +95,13 @@ __global__ void __launch_bounds__(kThreadBound<kOwn>)
   Elements<F, kOwn> own(norm, plan);
   if (!kMeasures) statistics = given_statistics<Real>(norm, own.sample, own.first_channel);
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) own.x[i] = own.loading[i].value(norm.x);
+  for (int i = 0; i < kOwn; ++i)
+    own.x[i] = !kMeasures || own.has[i] ? own.loading[i].value(norm.x) : 0;
   if constexpr (kMeasures) {
     InterleavedTeams<Real> teams(plan.set_bits);
-    const Moments<Real> moments = merge_moments<Real>(
-        [&](auto visit) {
-#pragma unroll
-          for (int i = 0; i < kOwn; ++i) {
-            const Real x = own.has[i] ? own.x[i] : 0;
-            visit({Real(own.has[i]), norm.centered ? x : 0, 0, norm.centered ? 0 : x * x});
-          }
-        },
-        [&](auto& values) { teams.sum(values); });
-    statistics = {moments.inverse_deviation(norm.epsilon), moments.pivot, moments.offset};
+    const Moments<Real> moments =
+        measure(norm.centered, own, teams, static_cast<Real>(plan.set_size), own.x);
+    statistics = {moments.inverse_deviation(norm.epsilon), 0, moments.offset};
     store_statistics(norm, own.set, statistics.rstd, moments, own.member, own.members);
     if (!norm.y) return;
   }
@@ -116,30 +117,47 @@ __global__ void __launch_bounds__(kThreadBound<kOwn>)
   }
 }
 
-// For one sample, and sets of one channel.
-template <typename F, int kOwn>
+// For batch norm. With kMeasures the slope and the intercept are not given, but follow from the
+// sums.
+template <typename F, int kOwn, bool kMeasures>
 __global__ void __launch_bounds__(kThreadBound<kOwn>)
     small_backward_kernel(const __grid_constant__ SmallPlan plan,
                           const __grid_constant__ TileNormBackward norm) {
   using Real = typename F::Real;
   Elements<F, kOwn> own(norm, plan);
-  const Real slope = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
-  const Real intercept = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
+  Real terms[2] = {};
+  if constexpr (!kMeasures) {
+    terms[0] = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
+    terms[1] = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
+  }
   Real g[kOwn], sums[2] = {};
   const Real rstd = own.load_gradients(norm, g);
+  const auto store_gradient = [&](int i) {
+    const Real through_statistics =
+        kMeasures || norm.slope.values ? fma(terms[0], own.x[i], terms[1]) : terms[1];
+    if (norm.d_x)
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
+  };
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (!own.has[i]) continue;
     sums[0] = fma(g[i], own.x[i], sums[0]);
     sums[1] += g[i];
-    const Real through_statistics = norm.slope.values ? fma(slope, own.x[i], intercept) : intercept;
-    if (norm.d_x)
-      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
+    if (!kMeasures) store_gradient(i);
   }
-  if (!norm.d_scale && !norm.d_bias) return;
-  InterleavedTeams<Real>(plan.set_bits).sum(sums);
+  if (!kMeasures && !norm.d_scale && !norm.d_bias) return;
+  InterleavedTeams<Real>(plan.set_bits).template reduce<Sum>(sums);
   if (own.member == 0 && norm.d_scale) norm.d_scale.as<Real>()[own.set] = sums[0];
   if (own.member == 0 && norm.d_bias) norm.d_bias.as<Real>()[own.set] = sums[1];
+  if constexpr (kMeasures) {
+    terms[0] = sums[0] * own.scale[0];
+    terms[1] = sums[1] * own.scale[0];
+    sums_to_terms(norm, rstd, terms);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (own.has[i]) store_gradient(i);
+    }
+  }
 }
 
 // The gradient of the parameters at one position on `before`, from a warp.
@@ -208,7 +226,7 @@ __global__ void __launch_bounds__(kThreadBound<kOwn>)
     terms[0] = fma(g[i], own.x[i], terms[0]);
     terms[1] += g[i];
   }
-  InterleavedTeams<Real>(plan.set_bits).sum(terms);
+  InterleavedTeams<Real>(plan.set_bits).template reduce<Sum>(terms);
   sums_to_terms(norm, rstd, terms);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
@@ -230,8 +248,8 @@ int choose_own(int64_t elements, int64_t block_elements, bool one_entry) {
 // Launches `pick(format, own)`, the kernel for `own` elements a thread, if the input is small.
 // After the blocks of the sets come at least `extra_warps` warps.
 template <typename Norm, typename Pick>
-bool run_if_small(const Norm& norm, std::initializer_list<Array> arrays, int64_t extra_warps,
-                  cudaStream_t stream, Pick pick) {
+bool run_if_small(const Norm& norm, std::initializer_list<Array> arrays, SmallJob job,
+                  int64_t extra_warps, cudaStream_t stream, Pick pick) {
   const SetsShape shape = norm.shape;
   const int64_t sets = shape.statistics() / shape.set_channels, size = shape.set_size();
   if (size > kMaxElements) return false;
@@ -243,10 +261,12 @@ bool run_if_small(const Norm& norm, std::initializer_list<Array> arrays, int64_t
   // Blocks of less than a warp waste threads, and those that use little of a sector waste accesses.
   const int64_t cost = (sets >> set_bits) * std::max<int64_t>(size << set_bits, kWarp);
   const bool one_entry = shape.set_channels == 1 && !shape.parameters_on_before;
+  // Training otherwise takes three or four launches, so this one pays for longer.
+  const bool trains = job == SmallJob::kTrain && shape.before > 1 && size << set_bits >= 256;
   const int most = run << set_bits < 4 ? 1 << 16
                    : !one_entry        ? 1 << 18
-                   : run < kWarp       ? 1 << 19
-                                       : 1 << 20;
+                   : run < kWarp       ? 1 << (trains ? 20 : 19)
+                                       : 1 << (trains ? 22 : 20);
   if (cost > tuned("tile_small", "elements", most)) return false;
   const int own = choose_own(cost, size << set_bits, one_entry);
   const int threads = round_up(ceil_div(size, own) << set_bits, kWarp);
@@ -271,17 +291,20 @@ bool run_if_small(const Norm& norm, std::initializer_list<Array> arrays, int64_t
 
 }  // namespace
 
-bool small_tile_forward(const TileNormForward& norm, bool measures, cudaStream_t stream) {
-  return run_if_small(norm, {norm.x, norm.y}, 0, stream, [&]<typename F, typename Own>(F, Own) {
-    return measures ? small_forward_kernel<F, Own::value, true>
-                    : small_forward_kernel<F, Own::value, false>;
-  });
+bool small_tile_forward(const TileNormForward& norm, SmallJob job, cudaStream_t stream) {
+  return run_if_small(norm, {norm.x, norm.y}, job, 0, stream,
+                      [&]<typename F, typename Own>(F, Own) {
+                        return job != SmallJob::kApply ? small_forward_kernel<F, Own::value, true>
+                                                       : small_forward_kernel<F, Own::value, false>;
+                      });
 }
 
-bool small_tile_apply_backward(const TileNormBackward& norm, cudaStream_t stream) {
+bool small_batch_backward(const TileNormBackward& norm, SmallJob job, cudaStream_t stream) {
   return run_if_small(
-      norm, {norm.x, norm.d_y, norm.d_x}, 0, stream,
-      []<typename F, typename Own>(F, Own) { return small_backward_kernel<F, Own::value>; });
+      norm, {norm.x, norm.d_y, norm.d_x}, job, 0, stream, [&]<typename F, typename Own>(F, Own) {
+        return job != SmallJob::kApply ? small_backward_kernel<F, Own::value, true>
+                                       : small_backward_kernel<F, Own::value, false>;
+      });
 }
 
 bool small_column_backward(const TileNormBackward& norm, cudaStream_t stream) {
@@ -291,7 +314,7 @@ bool small_column_backward(const TileNormBackward& norm, cudaStream_t stream) {
   if (!shape.parameters_on_before || shape.groups > 1 || !norm.d_x ||
       shape.statistics() > kMostSets)
     return false;
-  return run_if_small(norm, {norm.x, norm.d_y, norm.d_x},
+  return run_if_small(norm, {norm.x, norm.d_y, norm.d_x}, SmallJob::kMeasure,
                       norm.d_scale || norm.d_bias ? shape.before : 0, stream,
                       []<typename F, typename Own>(F, Own) {
                         return small_column_backward_kernel<F, std::min(Own::value, kFewOwn)>;

@@ -1,7 +1,6 @@
 // Layer and RMS norm over a middle axis, with a lane for each column. The statistics then stay in
 // a thread's registers and a warp shares each parameter, which takes far fewer instructions than a
 // tile does, at any alignment.
-#include "common/column_sums.h"
 #include "common/strip.cuh"
 #include "norms/tile_norm.cuh"
 
@@ -188,48 +187,40 @@ __global__ void __launch_bounds__(kMaxStripBlock, 2)
   });
 }
 
-// Calls `launcher` with the StripWords for these arrays and their shape as strips, if there are
-// any, and returns its answer.
+// Calls `launcher` with the StripWords for these arrays, if there are any, and returns its answer.
 template <typename Launcher>
 bool with_strip_words(SetsShape shape, std::initializer_list<Array> arrays, Launcher launcher) {
-  const DType dtype = arrays.begin()->dtype;
-  const auto differs = [&](Array array) { return !array || array.dtype != dtype; };
-  if (!shape.parameters_on_before || std::ranges::any_of(arrays, differs)) return false;
-  const StripsShape strips = {shape.groups, shape.samples, shape.before, shape.channels};
-  return try_format(dtype, [&]<typename F>(F) {
-    constexpr bool kPairs = StripWords<F, false>::kOwn == 2;
-    return shape.channels % 2 ? launcher(StripWords<F, kPairs>(), strips)
-                              : launcher(StripWords<F, false>(), strips);
-  });
+  return shape.parameters_on_before && try_one_dtype(arrays, [&]<typename F>(F) {
+           constexpr bool kPairs = StripWords<F, false>::kOwn == 2;
+           return shape.channels % 2 ? launcher(StripWords<F, kPairs>())
+                                     : launcher(StripWords<F, false>());
+         });
 }
 
 }  // namespace
 
 bool strip_forward(const TileNormForward& norm, cudaStream_t stream) {
-  return with_strip_words(
-      norm.shape, {norm.x, norm.y}, [&]<typename Words>(Words, StripsShape shape) {
-        const auto kernel = strip_forward_kernel<Words>;
-        const auto strips = plan_strips(shape, ForwardStrip<Words>::needs("strip_forward", kernel));
-        if (strips) strips->launch(kernel, stream, norm);
-        return strips.has_value();
-      });
+  if (!norm.y) return false;
+  return with_strip_words(norm.shape, {norm.x, norm.y}, [&]<typename Words>(Words) {
+    const auto kernel = strip_forward_kernel<Words>;
+    const auto strips =
+        plan_strips(norm.shape.columns(), ForwardStrip<Words>::needs("strip_forward", kernel));
+    if (strips) strips->launch(kernel, stream, norm);
+    return strips.has_value();
+  });
 }
 
 bool strip_backward(const TileNormBackward& norm, const TileNormBackwardScratch& scratch,
                     cudaStream_t stream) {
-  const auto launcher = [&]<typename Words>(Words, StripsShape shape) {
+  static_assert(kMinLaneChannels <= kWarp, "the scratch memory must have a row for each squad");
+  if (!norm.d_x) return false;
+  return with_strip_words(norm.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename Words>(Words) {
     const auto kernel = strip_backward_kernel<Words>;
-    const auto strips = plan_strips(shape, BackwardStrip<Words>::needs("strip_backward", kernel));
-    if (!strips) return false;
-    static_assert(kMinLaneChannels <= kWarp, "the scratch memory must have a row for each squad");
-    const Array products = norm.d_scale ? scratch.by_tile[0] : Array();
-    const Array sums = norm.d_bias ? scratch.by_tile[1] : Array();
-    strips->launch(kernel, stream, norm, products, sums);
-    sum_columns({shape.groups, strips->squads.value(), shape.rows}, {products, norm.d_scale},
-                {sums, norm.d_bias}, stream);
-    return true;
-  };
-  return with_strip_words(norm.shape, {norm.x, norm.d_y, norm.d_x}, launcher);
+    const auto strips =
+        plan_strips(norm.shape.columns(), BackwardStrip<Words>::needs("strip_backward", kernel));
+    if (strips) launch_summing_squads(*strips, kernel, norm, scratch, stream);
+    return strips.has_value();
+  });
 }
 
 }  // namespace jax_norms

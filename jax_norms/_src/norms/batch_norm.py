@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jax_norms._src.core import sharding
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import Frame
-from jax_norms._src.core.kernel import Arrays, Implementation, Kernel
+from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.op import with_rules
 from jax_norms._src.core.primitive import bind
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
@@ -18,9 +17,11 @@ from jax_norms._src.norms.batch_norm_kernels import (
     APPLY,
     MOMENTS,
     ApplyOptions,
+    as_operands,
     batch_count,
     merge_moments,
 )
+from jax_norms._src.norms.batch_norm_training import TRAIN
 from jax_norms._src.norms.channels import CHANNELS, channel_operands, checked_vectors
 
 Trained = tuple[jax.Array, jax.Array, jax.Array]
@@ -139,20 +140,17 @@ def _train(
     if implementation == "xla":  # Widened once, so that its two gradients add before they round.
         operands["x"] = operands["x"].astype(compute_dtype(operands["x"].dtype))
     if axis_name is None and implementation != "xla":
-        y, mean, var = _fused_training(frame, options, implementation, operands)
+        moments = TRAIN(frame, options, implementation, **operands)
+        y = moments["y"]
     else:
         # A collective must stay outside any custom_vjp: vmap's name is unbound in a backward rule.
         moments = _moments(frame, implementation, operands["x"])
         if axis_name is not None:
             moments = merge_moments(moments, axis_name)
-        y = APPLY(frame, options, implementation, **operands, **_as_operands(moments))["y"]
-        mean, var = moments["pivot"] + moments["offset"], moments["var"]
+        y = APPLY(frame, options, implementation, **operands, **as_operands(moments))["y"]
+    mean, var = moments["pivot"] + moments["offset"], moments["var"]
     others = tuple(a for a in range(x.ndim) if a != axis)
     return y.astype(dtype), mean.squeeze(others), var.squeeze(others)
-
-
-def _as_operands(moments: Arrays) -> Arrays:
-    return {"mean": moments["pivot"], "offset": moments["offset"], "var": moments["var"]}
 
 
 def _moments(frame: Frame, implementation: Implementation, x: jax.Array) -> Arrays:
@@ -174,36 +172,3 @@ def _moments(frame: Frame, implementation: Implementation, x: jax.Array) -> Arra
         return (d_x.astype(x.dtype),)
 
     return with_rules(measure, forward, backward, x)
-
-
-def _fused_training(
-    frame: Frame, options: ApplyOptions, implementation: Implementation, operands: Arrays
-) -> Trained:
-    """One `custom_vjp` over both steps, so that the gradient of `x` is written only once."""
-    names = list(operands)
-
-    def run(kernel: Kernel, arrays: Arrays, *wanted: str) -> Arrays:
-        return bind(
-            kernel, frame, None if kernel is MOMENTS else options, implementation, arrays, wanted
-        )
-
-    def forward(arrays: Arrays) -> tuple[Trained, Arrays]:
-        moments = run(MOMENTS, arrays, *MOMENTS.results)
-        saved = arrays | _as_operands(moments)
-        y = run(APPLY.forward, saved, "y")["y"]
-        return (y, moments["pivot"] + moments["offset"], moments["var"]), saved
-
-    def backward(saved: Arrays, cotangents: Trained) -> tuple[Arrays]:
-        d_y, d_mean, d_var = cotangents
-        given, count = saved | {"d_y": d_y}, batch_count(frame, saved["x"])
-        gradients = run(APPLY.backward, given, "d_scale", "d_bias", "d_mean", "d_var")
-        deviation = jax.lax.sqrt(saved["var"] + options.epsilon)
-        terms = {
-            "slope": (gradients["d_var"] + d_var) * deviation * (2 / count),
-            "intercept": (gradients["d_mean"] + d_mean) / count,
-        }
-        gradients |= run(APPLY.backward, given | terms, "d_x")
-        return ({name: gradients[f"d_{name}"] for name in names},)
-
-    aligned = sharding.align(frame, (), "x", operands)
-    return with_rules(lambda arrays: forward(arrays)[0], forward, backward, aligned)

@@ -43,6 +43,11 @@ def batch_count(frame: Frame, x: jax.Array) -> Any:
     )
 
 
+def as_operands(moments: Arrays) -> Arrays:
+    """The results of `MOMENTS`, under the names by which `APPLY` takes them."""
+    return {"mean": moments["pivot"], "offset": moments["offset"], "var": moments["var"]}
+
+
 def merge_moments(moments: Arrays, axis_name: Hashable) -> Arrays:
     """The moments of equal parts of a batch that lie along a named axis, as one."""
     pivot = as_pivot(jax.lax.pmean(moments["pivot"], axis_name))

@@ -1,0 +1,104 @@
+// Batch norm's training step on a few rows with channels last. The time is that of fetching code
+// and arguments, so a channel stays within a few lanes of a warp, and there is only one dtype.
+#include "common/element.cuh"
+#include "common/tuning.h"
+#include "norms/tile_norm.cuh"
+
+namespace jax_norms {
+namespace {
+
+constexpr int kThreads = 64;
+
+struct FewRows {
+  void *x, *y;
+  const float *scale, *bias;
+  uint32_t rows, channels;
+  float epsilon;
+  Activation activation;
+  float *pivot, *offset, *var;
+};
+
+// kLanes neighbouring threads share a channel, and have up to kOwn rows each.
+template <typename F, int kLanes, int kOwn>
+__global__ void few_rows_kernel(const __grid_constant__ FewRows batch) {
+  const uint32_t lane = threadIdx.x % kLanes;
+  // Spare threads repeat the last channel, since the whole warp must shuffle.
+  const uint32_t wanted = (blockIdx.x * kThreads + threadIdx.x) / kLanes;
+  const uint32_t channel = min(wanted, batch.channels - 1);
+  const auto has = [&](int i) { return lane + i * kLanes < batch.rows; };
+  const auto index = [&](int i) { return (lane + i * kLanes) * batch.channels + channel; };
+  const auto sum_lanes = [](float value) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+  };
+  // Among so few, any row is near enough to the mean: as a pivot it costs at most three bits.
+  constexpr bool kFirstIsPivot = kLanes * kOwn <= 8;
+  Loading<F> first, loading[kOwn];
+  if (kFirstIsPivot) first.start({batch.x}, channel);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (has(i)) loading[i].start({batch.x}, index(i));
+  }
+  const float scale = batch.scale ? __ldg(batch.scale + channel) : 1;
+  const float bias = batch.bias ? __ldg(batch.bias + channel) : 0;
+  float x[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) x[i] = loading[i].value({});
+
+  const auto sum = [&] { return sum_lanes(fold<Sum, kOwn>([&](int i) { return x[i]; })); };
+  const float count = batch.rows,
+              pivot = kFirstIsPivot ? first.value({}) : sum() * fast_reciprocal(count);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) x[i] = has(i) ? x[i] - pivot : 0;
+  const auto moments = Moments<float>::around(pivot, count, sum(), sum_lanes(dot(x, x)));
+  const float gain = moments.inverse_deviation(batch.epsilon) * scale;
+#pragma unroll
+  for (float& value : x) value = fma(value - moments.offset, gain, bias);
+  activate(batch.activation, x);
+  if (wanted >= batch.channels) return;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (has(i)) store_element<F>({batch.y}, index(i), x[i]);
+  }
+  if (lane > 0) return;
+  if (batch.pivot) batch.pivot[channel] = pivot;
+  if (batch.offset) batch.offset[channel] = moments.offset;
+  if (batch.var) batch.var[channel] = moments.squares * fast_reciprocal(count);
+}
+
+template <typename F, int kLanes, int kOwn>
+bool run_if_rows_fit(const FewRows& batch, cudaStream_t stream) {
+  if (batch.rows > kLanes * kOwn) return false;
+  launch(few_rows_kernel<F, kLanes, kOwn>, ceil_div(int64_t{batch.channels} * kLanes, kThreads),
+         {kThreads}, stream, batch);
+  return true;
+}
+
+}  // namespace
+
+bool few_rows_forward(const TileNormForward& norm, cudaStream_t stream) {
+  const SetsShape shape = norm.shape;
+  if (shape.groups > 1 || shape.after > 1 || !norm.y ||
+      shape.before * shape.channels > std::min(tuned("few_rows", "elements", 1 << 19), 1 << 26))
+    return false;
+  const FewRows batch = {
+      .x = norm.x.data,
+      .y = norm.y.data,
+      .scale = norm.affine.scale.values.as<float>(),
+      .bias = norm.affine.bias.values.as<float>(),
+      .rows = static_cast<uint32_t>(shape.before),
+      .channels = static_cast<uint32_t>(shape.channels),
+      .epsilon = static_cast<float>(norm.epsilon),
+      .activation = norm.affine.activation,
+      .pivot = norm.statistics.pivot.as<float>(),
+      .offset = norm.statistics.offset.as<float>(),
+      .var = norm.var.as<float>(),
+  };
+  return try_one_dtype({norm.x, norm.y}, [&]<typename F>(F) {
+    return run_if_rows_fit<F, 4, 2>(batch, stream) || run_if_rows_fit<F, 8, 8>(batch, stream);
+  });
+}
+
+}  // namespace jax_norms

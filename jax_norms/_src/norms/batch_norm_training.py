@@ -1,0 +1,88 @@
+"""Batch norm in training as one op, so that the gradient of `x` is written only once."""
+
+import jax
+
+from jax_norms._src.core.extension import call_target
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays, Implementation, Shortcut, Types
+from jax_norms._src.core.op import Op
+from jax_norms._src.core.primitive import bind
+from jax_norms._src.norms.batch_norm_kernels import (
+    APPLY,
+    MOMENTS,
+    ApplyOptions,
+    as_operands,
+    batch_count,
+)
+
+_INPUTS = {name: APPLY.forward.operands[name] for name in ("x", "scale", "bias")}
+_OUTPUTS = {**APPLY.forward.results, **MOMENTS.results}
+_GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}
+_BACKWARD_INPUTS = {**_INPUTS, **MOMENTS.results, "d_y": _OUTPUTS["y"]}
+# The pivot is a constant, so the offset has the whole of the mean's cotangent.
+_MOMENT_COTANGENTS = {f"d_{name}": _OUTPUTS[name] for name in ("offset", "var")}
+
+
+def _forward_steps(
+    frame: Frame, options: ApplyOptions, implementation: Implementation, **operands: jax.Array
+) -> Arrays:
+    moments = bind(MOMENTS, frame, None, implementation, operands, MOMENTS.results)
+    given = operands | as_operands(moments)
+    return moments | bind(APPLY.forward, frame, options, implementation, given, ["y"])
+
+
+def _backward_steps(
+    frame: Frame, options: ApplyOptions, implementation: Implementation, **operands: jax.Array
+) -> Arrays:
+    def run(terms: Arrays, *wanted: str) -> Arrays:
+        given = operands | as_operands(operands) | terms
+        return bind(APPLY.backward, frame, options, implementation, given, wanted)
+
+    gradients = run({}, "d_scale", "d_bias", "d_mean", "d_var")
+    d_mean = gradients.pop("d_mean") + operands.get("d_offset", 0)
+    d_var = gradients.pop("d_var") + operands.get("d_var", 0)
+    deviation = jax.lax.sqrt(operands["var"] + options.epsilon)
+    count = batch_count(frame, operands["x"])
+    terms = {"slope": d_var * deviation * (2 / count), "intercept": d_mean / count}
+    return gradients | run(terms, "d_x")
+
+
+def _launch_forward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
+    return call_target(
+        "jax_norms_batch_training_forward_v1",
+        [operands.get(name) for name in _INPUTS],
+        {name: types.get(name) for name in _OUTPUTS},
+        **options.attributes,
+    )
+
+
+def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
+    return call_target(
+        "jax_norms_batch_training_backward_v1",
+        [operands.get(name) for name in _BACKWARD_INPUTS],
+        {name: types.get(name) for name in _GRADIENTS},
+        **options.attributes,
+    )
+
+
+TRAIN = Op(
+    forward=Shortcut(
+        "batch_training_forward",
+        operands=_INPUTS,
+        results=_OUTPUTS,
+        whole=(),
+        reference=_forward_steps,
+        launch=_launch_forward,
+        from_main=tuple(MOMENTS.results),
+    ),
+    backward=Shortcut(
+        "batch_training_backward",
+        operands=_BACKWARD_INPUTS | _MOMENT_COTANGENTS,
+        results=_GRADIENTS,
+        whole=(),
+        reference=_backward_steps,
+        launch=_launch_backward,
+        declined=tuple(_MOMENT_COTANGENTS),
+    ),
+    outputs=tuple(_OUTPUTS),
+)
