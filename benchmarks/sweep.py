@@ -46,16 +46,19 @@ _OTHER_SHAPES = {
     ),
     ("batch_norm_relu_nhwc", "bfloat16"): (
         "32x56x56x64 128x112x112x64 256x28x28x512 256x14x14x1024 512x7x7x2048 256x56x56x58 "
-        "256x224x224x3 8x56x56x64 256x1024 8x1024"
+        "256x224x224x3 8x56x56x64 256x1024 64x1024 8x1024"
     ),
     ("batch_norm_relu_nhwc", "float32"): "64x56x56x256",
-    ("batch_norm_relu_nchw", "bfloat16"): "128x256x56x56 128x288x35x35 512x2048x7x7 8x2048x7x7",
+    ("batch_norm_relu_nchw", "bfloat16"): (
+        "128x256x56x56 128x288x35x35 512x2048x7x7 8x2048x7x7 16x512x14x14"
+    ),
     ("batch_norm_eval_nchw", "bfloat16"): (
         "128x64x112x112 256x512x28x28 256x1024x14x14 512x2048x7x7 128x128x55x55 64x32x149x149"
     ),
     ("batch_norm_eval_nchw", "float32"): "128x1024x14x14",
     ("channel_norm_relu", "bfloat16"): (
-        "32x512x4096 32x512x4099 256x96x3136 512x384x196 1024x768x49 8x768x49 16384x512x7"
+        "32x512x4096 32x512x4099 256x96x3136 512x384x196 1024x768x49 64x768x49 8x768x49 "
+        "16384x512x7 16384x1024x4"
     ),
     ("channel_norm_relu", "float32"): "32x256x4099 8x2048x2048",
     ("cross_entropy", "bfloat16"): (

@@ -72,8 +72,9 @@ def batch_norm_training(channel_axis):
     return Problem(op, (normal(IMAGE, np.float16),), extend=repeated)
 
 
-def cross_entropy(shape, dtype, reduction, axis=1):
+def cross_entropy(shape, dtype, reduction, axis=1, frozen=False):
     def op(logits, labels, mask, **options):
+        logits = jax.lax.stop_gradient(logits) if frozen else logits
         return jax_norms.cross_entropy(
             logits, labels, axis=axis, mask=mask, reduction=reduction, **options
         )
@@ -97,6 +98,9 @@ PROBLEMS = {
     "rms_norm-ragged": norm(jax_norms.rms_norm, (LAST, 4097)),
     "add_layer_norm": norm(jax_norms.add_layer_norm, ROW, inputs=2),
     "channel_norm": norm(jax_norms.channel_norm, IMAGE),
+    "channel_norm-bands": Problem(
+        jax_norms.channel_norm, (normal((LAST, 592, 7), np.float16),), (normal((592,), mean=1),)
+    ),
     "group_norm-first": norm(jax_norms.group_norm, IMAGE, num_groups=8, channel_axis=1),
     "group_norm-ragged": Problem(
         functools.partial(jax_norms.instance_norm, channel_axis=1),
@@ -111,6 +115,8 @@ PROBLEMS = {
     "cross_entropy-middle-none": cross_entropy(IMAGE, np.float16, "none"),
     "cross_entropy-middle-sum": cross_entropy(IMAGE, jnp.bfloat16, "sum"),
     "cross_entropy-middle-ragged": cross_entropy((LAST, 61, 69), jnp.bfloat16, "sum"),
+    "cross_entropy-middle-shared": cross_entropy((LAST, 256, 16), jnp.bfloat16, "sum"),
+    "cross_entropy-middle-total": cross_entropy(IMAGE, jnp.bfloat16, "sum", frozen=True),
     "cross_entropy-short-rows": cross_entropy((LAST, 216, 19), jnp.bfloat16, "sum", axis=2),
     "sparsemax": Problem(jax_norms.sparsemax, (normal(ROW, np.float16),)),
     "mse_loss-sum": pointwise(jax_norms.mse_loss, jnp.bfloat16, "sum"),
@@ -140,3 +146,11 @@ def check_last_samples(problem, samples, implementation):
 def test_offsets_beyond_31_bits(problem, override_plans):
     override_plans(dict(problem.plan))
     check_last_samples(problem, 2**19 + 1, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_inference_just_within_32_bit_indices():
+    op = functools.partial(inference, channel_axis=1)
+    problem = Problem(op, (normal((LAST, 64, 63), np.float16),), (normal((64,), mean=1),))
+    check_last_samples(problem, 2**18, "cuda")

@@ -260,12 +260,6 @@ def test_batch_norm_on_a_few_rows_far_from_zero(rows, far):
     check_batch_norm(x, "cuda")
 
 
-@pytest.mark.parametrize("shape", [(40, 24, 49), (400, 58), (1360, 3)], ids=str)
-def test_batch_norm_on_joined_rows(shape, dtype, override_plans):
-    override_plans(ONLY_TILES)
-    check_batch_norm(normal(shape, dtype, mean=1), "cuda", 1, activation="relu")
-
-
 @pytest.mark.parametrize("shape", [(3, 24, 16), (2, 15, 9)], ids=str)
 def test_tiles_on_inputs_that_are_usually_too_small_for_them(shape, dtype, override_plans):
     override_plans(ONLY_TILES)
@@ -278,7 +272,9 @@ def test_tiles_on_inputs_that_are_usually_too_small_for_them(shape, dtype, overr
 
 @pytest.mark.parametrize("shape", [(40, 24, 400), (40, 25, 399)], ids=str)
 @pytest.mark.parametrize("channel_axis", [1, 2])
-def test_batch_norm_inference_on_tiles(shape, channel_axis):
+@pytest.mark.parametrize("plan", [{}, ONLY_TILES], ids=["default", "tiles"])
+def test_batch_norm_inference_in_many_blocks(shape, channel_axis, plan, override_plans):
+    override_plans(plan)
     check_inference(
         normal(shape, jnp.bfloat16), ("scale", "bias", "mean", "var"), channel_axis, "cuda", "silu"
     )

@@ -25,11 +25,11 @@ bool suits(ColumnsShape shape, BandNeeds needs) {
 // Several blocks must fit a multiprocessor, so that some compute while others load. A few samples
 // spread out further.
 int64_t choose_blocks(ColumnsShape shape, BandNeeds needs, const Device& device) {
-  constexpr int64_t kMostBytes = 42 << 10, kFewestBytes = 4 << 10;
-  const int64_t bytes = shape.rows * shape.columns * needs.element_bytes;
+  constexpr int64_t kMostBytes = 84 << 10, kFewestBytes = 4 << 10;
+  const int64_t bytes = needs.arrays * shape.rows * shape.columns * needs.element_bytes;
   const int64_t to_fit = std::bit_ceil<uint64_t>(ceil_div(bytes, kMostBytes));
   const int64_t to_spread = device.multiprocessors / (shape.groups * shape.samples);
-  return std::max(to_fit, std::min(to_spread, needs.arrays * bytes / kFewestBytes));
+  return std::max(to_fit, std::min(to_spread, bytes / kFewestBytes));
 }
 
 // More rows for each thread spread its fixed costs, as long as there are warps enough.

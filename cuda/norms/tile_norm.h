@@ -55,6 +55,9 @@ struct TileNorm {
     return by_set_channels.value() > 1 ? by_set_channels.quotient(channel) : channel;
   }
 
+  // For batch norm, where only training has an offset.
+  bool just_measured() const { return static_cast<bool>(given.offset.values); }
+
   // The shape of a summing pass's results: the folds of a part count as more parts.
   SetsShape unfolded() const {
     SetsShape result = shape;

@@ -1,11 +1,14 @@
-// Applies given statistics in the fewest instructions: a thread takes one chunk and is done. On
-// inputs of a few megabytes or less, the time is mostly that of fetching code and arguments.
+// Applies given statistics in the fewest instructions: a thread takes one chunk and is done. That
+// suits small inputs, whose time is mostly that of fetching code and arguments, and channels first.
 #include "common/columns.cuh"
 #include "common/tuning.h"
 #include "norms/tile_norm.cuh"
 
 namespace jax_norms {
 namespace {
+
+constexpr int kFewChunks = 1 << 19;
+constexpr int kMostChunks = 1 << 27;  // An element's index plus a row's length must fit an int.
 
 enum Vector : int { kScales, kBiases, kPivots, kOffsets, kVariances, kVectors };
 
@@ -71,8 +74,10 @@ bool run(const TileNormForward& norm, cudaStream_t stream) {
                              ? shape.channels % F::kChunk == 0
                              : count % F::kChunk == 0 && ChunkRows::suit(shape.after, F::kChunk);
   if (!in_chunks) return false;
-  // With channels last, a thread reads ten times as many bytes of vectors as of data.
-  if (chunks > tuned("tile_direct", "chunks", channels_last ? 1 << 17 : 1 << 19)) return false;
+  // With channels last, a thread reads ten times as many bytes of vectors as of data. After
+  // measuring, tiles start with what the L2 cache still holds.
+  const int usual = channels_last ? 1 << 17 : norm.just_measured() ? kFewChunks : kMostChunks;
+  if (chunks > std::min(tuned("tile_direct", "chunks", usual), kMostChunks)) return false;
   const auto vector = [](Parameter parameter) { return parameter.values.as<const float>(); };
   const Direct direct = {
       .x = norm.x.as<Bits>(),
@@ -85,7 +90,7 @@ bool run(const TileNormForward& norm, cudaStream_t stream) {
       .epsilon = static_cast<float>(norm.epsilon),
       .activation = norm.affine.activation,
   };
-  const int threads = tuned("tile_direct", "threads", 128);
+  const int threads = tuned("tile_direct", "threads", chunks > kFewChunks ? 256 : 128);
   launch(channels_last ? direct_apply_kernel<F, F::kChunk>
          : whole_rows  ? direct_apply_kernel<F, 1>
                        : direct_apply_kernel<F, 2>,

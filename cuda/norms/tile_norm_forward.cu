@@ -197,11 +197,9 @@ void tile_train_forward(TileNormForward norm, Scratch scratch, cudaStream_t stre
 void tile_apply_forward(const TileNormForward& norm, cudaStream_t stream) {
   if (direct_apply_forward(norm, stream) || small_tile_forward(norm, SmallJob::kApply, stream))
     return;
-  // Only batch norm's training has an offset, and it has just measured.
-  const bool measured = static_cast<bool>(norm.given.offset.values);
   const TileNormForward best = in_whole_chunks(norm).value_or(norm);
   with_variant(best.shape, {norm.x, norm.y},
-               [&]<typename V>(V) { apply<V>(best, measured, stream); });
+               [&]<typename V>(V) { apply<V>(best, norm.just_measured(), stream); });
 }
 
 }  // namespace jax_norms
