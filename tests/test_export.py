@@ -59,6 +59,24 @@ def test_a_symbolic_batch_runs_through_xla_with_a_warning(case, native):
     assert_trees_close(got, plain_value_and_grad(case), **TERMS)
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("cross_entropy", ("b, _, v", "b, _", "b, _")),
+        ("cross_entropy-middle", ("_, c, _", None, None)),
+        ("cross_entropy-middle", ("_, _, n", "_, n", "_, n")),
+    ],
+    ids=str,
+)
+def test_symbolic_classes_and_positions(name, shapes):
+    case = CASES[name]
+    types = jax.export.symbolic_args_specs(case.arguments(), shapes)
+    program = export(case.value_and_grad(None), types, ["cpu"])
+    with on_cpu():
+        got = jax.jit(program.call)(*case.arguments())
+    assert_trees_close(got, plain_value_and_grad(case), **TERMS)
+
+
 def test_cuda_implementation_refuses_symbolic_shapes(native):
     case = CASES["layer_norm"]
     with pytest.raises(RuntimeError, match="need static shapes"):

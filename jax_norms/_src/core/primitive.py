@@ -80,7 +80,7 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) 
 def _batch(
     mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[list[jax.Array], list[int | None]]:
-    """Adds the mapped axis to the frame, so that any `vmap` is still one launch."""
+    """Adds the mapped axis to the frame, so that no `vmap` becomes a loop."""
     if all(axis is None for axis in axes):
         return _bind(call, operands), [None] * len(call.wanted)
     # Leaving the largest operand's axis where it lies often saves a transpose.

@@ -143,7 +143,6 @@ def _apply(
         operands["d_loss"] = jnp.expand_dims(factor, axis)
     else:
         operands["factor"] = jax.lax.broadcast_to_rank(factor, logits.ndim)
-    inner = frame.size(logits.shape, INNER)
-    if implementation != "xla" and isinstance(inner, int) and suits_total(options.classes, inner):
+    if implementation != "xla" and suits_total(options.classes, frame.size(logits.shape, INNER)):
         return bind(TOTAL, frame, options, implementation, operands, ["total"])["total"].squeeze()
     return total_in_steps(frame, options, implementation, **operands)["total"].squeeze()

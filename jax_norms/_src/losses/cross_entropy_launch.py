@@ -20,7 +20,8 @@ def _coalesces(inner: int) -> bool:
 
 def suits_total(classes: int, inner: int) -> bool:
     """Whether rows are so short that storing their losses would cost a good part of the time."""
-    return classes <= _FEW_CLASSES and _coalesces(inner)
+    symbolic = any(jax.export.is_symbolic_dim(size) for size in (classes, inner))
+    return not symbolic and classes <= _FEW_CLASSES and _coalesces(inner)
 
 
 def _call(
