@@ -18,6 +18,11 @@ constexpr int kMinLaneChannels = 32;
 struct SlabsShape {
   int64_t slabs, positions, channels;
   bool channels_last;
+
+  __host__ __device__ int64_t first_element(int64_t slab, int64_t channel) const {
+    return channels_last ? slab * positions * channels + channel
+                         : (slab * channels + channel) * positions;
+  }
 };
 
 // What a launch does. A tile that is kept on the chip is measured and used in one.

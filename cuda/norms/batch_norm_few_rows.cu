@@ -34,9 +34,10 @@ __global__ void few_rows_kernel(const __grid_constant__ FewRows batch) {
     return value;
   };
   // Among so few, any row is near enough to the mean: as a pivot it costs at most three bits.
+  // Among more, the mean is measured from the first, which leaves that of constant data exact.
   constexpr bool kFirstIsPivot = kLanes * kOwn <= 8;
   Loading<F> first, loading[kOwn];
-  if (kFirstIsPivot) first.start({batch.x}, channel);
+  first.start({batch.x}, channel);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (has(i)) loading[i].start({batch.x}, index(i));
@@ -47,12 +48,16 @@ __global__ void few_rows_kernel(const __grid_constant__ FewRows batch) {
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) x[i] = loading[i].value({});
 
-  const auto sum = [&] { return sum_lanes(fold<Sum, kOwn>([&](int i) { return x[i]; })); };
-  const float count = batch.rows,
-              pivot = kFirstIsPivot ? first.value({}) : sum() * fast_reciprocal(count);
+  const auto sum_from = [&](float origin) {
+    return sum_lanes(fold<Sum, kOwn>([&](int i) { return has(i) ? x[i] - origin : 0; }));
+  };
+  const float count = batch.rows;
+  float pivot = first.value({});
+  if (!kFirstIsPivot) pivot = fma(sum_from(pivot), fast_reciprocal(count), pivot);
+  const float sum = sum_from(pivot);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) x[i] = has(i) ? x[i] - pivot : 0;
-  const auto moments = Moments<float>::around(pivot, count, sum(), sum_lanes(dot(x, x)));
+  const auto moments = Moments<float>::around(pivot, count, sum, sum_lanes(dot(x, x)));
   const float gain = moments.inverse_deviation(batch.epsilon) * scale;
 #pragma unroll
   for (float& value : x) value = fma(value - moments.offset, gain, bias);

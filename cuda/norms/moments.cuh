@@ -8,6 +8,10 @@ namespace jax_norms {
 
 // The mean is `pivot + offset`, left unadded: next to a large mean, rounding their sum would cost
 // more than the spread of the data. RMS norm has both at 0.
+//
+// Kernels fold `offset * rstd` into the bias, so the offset must not be much larger than the
+// deviation. For constant data that takes a pivot that is exactly the constant, which a rounded sum
+// misses by a few ulp.
 template <typename Real>
 struct alignas(4 * sizeof(Real)) Moments {
   Real count, pivot, offset;
@@ -26,10 +30,24 @@ struct alignas(4 * sizeof(Real)) Moments {
     return !(count * offset * offset <= 3 * squares && squares < kInfinity<Real>);
   }
 
+  __device__ Real mean() const { return pivot + offset; }
+
   __device__ Real inverse_deviation(Real epsilon) const {
     return rsqrt(fma(squares, fast_reciprocal(count), epsilon));
   }
 };
+
+// A bound on the rounding error of the mean of equal values, for sums that are mostly trees.
+template <typename Real>
+__device__ Real mean_error(Real mean) {
+  return 64 * std::numeric_limits<Real>::epsilon() * abs(mean);
+}
+
+// One of the values if it could be the true mean, as it is for constant data, and otherwise `mean`.
+template <typename Real>
+__device__ Real exact_if_constant(Real mean, Real value) {
+  return abs(value - mean) <= mean_error(mean) ? value : mean;
+}
 
 // The moments of the team's `count` values. Subtracts the pivot from `x`.
 template <typename Run, typename AnyTeam, typename Real = typename Run::Real>
@@ -50,22 +68,31 @@ __device__ __forceinline__ Moments<Real> measure(bool centered, const Run& run, 
     const bool again = first && moments.cancelled();
     // Teams that share a warp repeat together, which leaves a settled one's result as it is.
     if (!__any_sync(~0u, again)) return moments;
-    pivot = again ? moments.offset : 0;
+    Real largest[] = {fold<Max, Run::kCount>([&](int i) { return abs(x[i]); })};
+    team.template reduce<Max>(largest);
+    pivot = again ? exact_if_constant(moments.offset, copysign(largest[0], moments.offset)) : 0;
     run.subtract_inside(x, pivot);
   }
 }
 
+// Columns add their values one after another, which `mean_error` does not bound. If they are almost
+// constant they take a third round, around the number nearest to the mean.
+constexpr int kLastColumnRound = 2;
+
 // Merges the moments of parts. `for_each_part(f)` calls `f` on each part that this thread has, and
-// `sum(values)` adds an array across the threads that have the others.
+// `sum(values)` adds an array across the threads that have the others. They all give the pivot of
+// one part as the `origin`, from which the mean of constant data comes out exact.
 template <typename Real, typename ForEachPart, typename SumAcross>
-__device__ __forceinline__ Moments<Real> merge_moments(ForEachPart for_each_part, SumAcross sum) {
+__device__ __forceinline__ Moments<Real> merge_moments(Real origin, ForEachPart for_each_part,
+                                                       SumAcross sum) {
   Real first[2] = {};
   for_each_part([&](const Moments<Real>& part) {
     first[0] += part.count;
-    first[1] += part.count * (part.pivot + part.offset);
+    first[1] += part.count * ((part.pivot - origin) + part.offset);
   });
   sum(first);
-  const Real count = first[0], pivot = count > 0 ? first[1] * fast_reciprocal(count) : 0;
+  const Real count = first[0];
+  const Real pivot = count > 0 ? fma(first[1], fast_reciprocal(count), origin) : 0;
   Real second[2] = {};
   for_each_part([&](const Moments<Real>& part) {
     const Real distance = (part.pivot - pivot) + part.offset;

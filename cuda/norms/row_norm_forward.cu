@@ -10,8 +10,12 @@ namespace {
 template <int kElements, bool kPlain>
 constexpr int kMaxBlock = kElements <= 24 || kPlain ? 512 : 384;
 
+// The parts of split float32 rows are 6% slower with one block on a multiprocessor than with two.
+template <typename F, bool kSplit>
+constexpr int kMinBlocks = kSplit && std::is_same_v<F, Format<DType::kFloat32>> ? 2 : 0;
+
 template <typename F, int kElements, bool kPlain, bool kSplit>
-__global__ void __launch_bounds__(kMaxBlock<kElements, kPlain>)
+__global__ void __launch_bounds__(kMaxBlock<kElements, kPlain>, kMinBlocks<F, kSplit>)
     row_norm_forward_kernel(const __grid_constant__ Walk walk,
                             const __grid_constant__ RowNormForward norm, Pass split_pass,
                             Array parts) {
@@ -76,6 +80,7 @@ __global__ void merge_row_moments_kernel(TeamShape shape, Array parts, int parts
   Moments<Real>* row_parts = parts.as<Moments<Real>>() + int64_t{blockIdx.x} * parts_per_row;
   Team<Real> team(shape, 0);
   const Moments<Real> whole = merge_moments<Real>(
+      row_parts[0].pivot,
       [&](auto visit) {
         for (int i = threadIdx.x; i < parts_per_row; i += blockDim.x) visit(row_parts[i]);
       },

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kMaxSmallBlock)
   const auto column = [](int p) { return threadIdx.x + p * blockDim.x; };
   const auto inside = [&](int p) { return column(p) < rows.row_pieces; };
   const uint32_t first = blockIdx.x * rows.row_pieces;
-  P pieces[kPieces];
+  P pieces[kPieces], origin;
+  if (kCentered) origin.start(rows.x, first);
   typename P::Values x[kPieces], scale[kPieces], bias[kPieces] = {};
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
@@ -38,7 +39,10 @@ __global__ void __launch_bounds__(kMaxSmallBlock)
 
   Moments<float> moments = {};
   if constexpr (kCentered) {
+    typename P::Values first_values;
+    origin.read(first_values);
     moments = merge_moments<float>(
+        first_values[0],
         [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < kPieces * P::kCount; ++i) {

@@ -39,6 +39,9 @@ struct GivenStatistics {
 struct TileNorm {
   SetsShape shape;
   bool centered = true;
+  // Whether a collective's kernels may hold multiprocessors meanwhile. Blocks must then not wait
+  // for each other, since not all of them may be resident.
+  bool beside_collectives = false;
   double epsilon;
   Affine affine;
   GivenStatistics given;

@@ -59,12 +59,12 @@ __device__ __forceinline__ Moments<float> measure_column(AnyBand& band, bool cen
                                                          float count) {
   float pivot = 0;
 #pragma unroll 1
-  for (bool first = true;; first = false) {
+  for (int round = 0;; ++round) {
     float sums[2] = {};
     band.down_column([&](const auto& batch) {
       float x[kBandBatch];
       band.read(0, batch, x);
-      if (!first) {
+      if (round > 0) {
 #pragma unroll
         for (float& value : x) value -= pivot;
         batch.clear_outside(x);
@@ -75,9 +75,9 @@ __device__ __forceinline__ Moments<float> measure_column(AnyBand& band, bool cen
     band.sum_columns(sums);
     const auto moments = Moments<float>::around(pivot, count, centered ? sums[0] : 0, sums[1]);
     // Every block of the squad has the same sums, and so the same answer.
-    const bool again = first && centered && moments.cancelled();
+    const bool again = round < kLastColumnRound && centered && moments.cancelled();
     if (!__syncthreads_or(again)) return moments;
-    pivot = again ? moments.offset : 0;
+    pivot = again ? moments.mean() : pivot;
   }
 }
 

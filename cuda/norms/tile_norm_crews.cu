@@ -81,11 +81,13 @@ __global__ void __launch_bounds__(kMaxCrewBlock, 2)
         },
         [&](int set) -> float& { return by_set[set].values[0]; },
         [&](int own) { return by_set[crew.set_of(own)].values[0]; },
+        [&](int set) { return crews.tiling.shape.first_element(crew.slab(), set * set_channels); },
         [&](int set, const Moments<float>& moments) {
           crew.post(set, {moments.pivot, moments.offset, moments.squares});
         });
     crew.merge([&](int set, const Message* parts, int count, int member, int lanes) {
       const Moments<float> moments = merge_moments<float>(
+          count > 0 ? parts[0].values[0] : 0,
           [&](auto visit) {
 #pragma unroll 2
             for (int part = member; part < count; part += lanes) {
@@ -223,8 +225,11 @@ __global__ void __launch_bounds__(kMaxCrewBlock, 2)
 
 // Calls `launcher` with the variant for these arrays, if crews have one, and returns its answer.
 template <typename Launcher>
-bool with_crew_variant(SetsShape shape, std::initializer_list<Array> arrays, Launcher launcher) {
+bool with_crew_variant(const TileNorm& norm, std::initializer_list<Array> arrays,
+                       Launcher launcher) {
+  const SetsShape shape = norm.shape;
   bool launched = false;
+  if (norm.beside_collectives) return false;
   if (shape.groups > 1 || shape.slabs_per_sample() > 1 || shape.statistics() >> 30) return false;
   with_variant(shape, arrays, [&]<typename V>(V variant) {
     if constexpr (V::kAligned && !V::kOnBefore) launched = launcher(variant);
@@ -235,7 +240,7 @@ bool with_crew_variant(SetsShape shape, std::initializer_list<Array> arrays, Lau
 }  // namespace
 
 bool crew_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t stream) {
-  return norm.y && with_crew_variant(norm.shape, {norm.x, norm.y}, [&]<typename V>(V) {
+  return norm.y && with_crew_variant(norm, {norm.x, norm.y}, [&]<typename V>(V) {
            const auto kernel = crew_forward_kernel<V>;
            const CrewNeeds needs = {V::needs("crew_forward", 1),
                                     reinterpret_cast<const void*>(kernel), kChannelFields, 1};
@@ -248,7 +253,7 @@ bool crew_forward(const TileNormForward& norm, Scratch scratch, cudaStream_t str
 
 bool crew_backward(const TileNormBackward& norm, Scratch scratch, cudaStream_t stream) {
   if (!norm.d_x) return false;
-  return with_crew_variant(norm.shape, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
+  return with_crew_variant(norm, {norm.x, norm.d_y, norm.d_x}, [&]<typename V>(V) {
     const auto kernel = crew_backward_kernel<V>;
     const CrewNeeds needs = {V::needs("crew_backward", 2), reinterpret_cast<const void*>(kernel),
                              kChannelFields, 3};

@@ -14,6 +14,7 @@ __device__ __forceinline__ void merge_kept_sets(const TileNormForward& norm, con
   tile.share(sets, [&](int set, int member, int lanes) {
     const int first = set * set_channels, parts = set < sets ? set_channels * tiling.parts : 0;
     const Moments<Real> moments = merge_moments<Real>(
+        set < sets ? peer_value(tile.entry(kOwn0, first), 0, tiling.parts) : 0,
         [&](auto visit) {
           for (int i = member; i < parts; i += lanes) {
             const int nth = tiling.by_parts.quotient(i), part = i - nth * tiling.parts;
@@ -55,6 +56,9 @@ __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ?
         [&](auto visit) { tile.for_each_batch(fetch, visit); },
         [&](int channel) -> Real& { return tile.entry(kOwn0, channel); },
         [&](int own) { return tile.own_entry(kOwn0, own); },
+        [&](int channel) {
+          return tiling.shape.first_element(tile.slab, tile.first_channel + channel);
+        },
         [&](int channel, const Moments<Real>& moments) {
           if (tiling.kept) {
             tile.entry(kOwn1, channel) = moments.offset;
@@ -88,12 +92,14 @@ __global__ void __launch_bounds__(SetMerge::kMaxThreads)
   const auto part = [&](uint32_t i) {
     return i < count ? parts.as<Moments<Real>>()[merge.index(set, i)] : Moments<Real>{};
   };
+  const Real origin = part(0).pivot;
   // Usually these are all, and the parts are read only once.
   Moments<Real> own[SetMerge::kOwn];
 #pragma unroll
   for (int i = 0; i < SetMerge::kOwn; ++i) own[i] = part(place.member + i * merge.team.threads);
   Team<Real, false> team(merge.team, 0);
   const Moments<Real> moments = merge_moments<Real>(
+      origin,
       [&](auto visit) {
 #pragma unroll
         for (const Moments<Real>& one : own) visit(one);

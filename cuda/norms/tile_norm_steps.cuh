@@ -1,20 +1,21 @@
 // The steps of both passes on one thread's batches, in whatever order those arrive.
 #pragma once
 
+#include "common/element.cuh"
 #include "norms/tile_norm.cuh"
 
 namespace jax_norms {
 
 // Has one thread call `use(set, moments)` for the block's part of each set. `peek(visit)` visits
 // the first batch and `for_each_batch(visit)` all. `pivot_of(set)` is a place in shared memory, and
-// `own_pivot(own)` reads the one for a channel of this thread.
+// `own_pivot(own)` reads the one for a channel of this thread. `element_of(set)` is an index in x.
 template <typename V, typename Peek, typename ForEachBatch, typename PivotOf, typename OwnPivot,
-          typename Use>
+          typename ElementOf, typename Use>
 __device__ __forceinline__ void measure_sets(const TileNormForward& norm,
                                              const typename V::Block& tile, int sets,
                                              int set_channels, Peek peek,
                                              ForEachBatch for_each_batch, PivotOf pivot_of,
-                                             OwnPivot own_pivot, Use use) {
+                                             OwnPivot own_pivot, ElementOf element_of, Use use) {
   using Real = typename V::Real;
   constexpr int kOwn = V::Block::kOwn, kChunk = V::F::kChunk;
 
@@ -30,7 +31,13 @@ __device__ __forceinline__ void measure_sets(const TileNormForward& norm,
   });
   tile.sum_sets(sets, set_channels, first, [&](int set, const Real(&total)[1]) {
     const Real count = tile.first_batch_positions(set * set_channels) * set_channels;
-    pivot_of(set) = norm.centered ? divide(total[0], count) : 0;
+    Real mean = norm.centered ? divide(total[0], count) : 0;
+    if (mean_error(mean) * mean_error(mean) > static_cast<Real>(norm.epsilon)) [[unlikely]] {
+      Loading<typename V::F> element;
+      element.start(norm.x, element_of(set));
+      mean = exact_if_constant(mean, element.value(norm.x));
+    }
+    pivot_of(set) = mean;
   });
   __syncthreads();
 

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kMaxStripBlock, kForwardBlocks)
     // Most columns have a mean near 0, and need one round. The rest take another, around that mean.
     Moments<float> moments[kOwn] = {};
 #pragma unroll 1
-    for (bool first = true;; first = false) {
+    for (int round = 0;; ++round) {
       float sums[kOwn][2] = {};
       trips.go_out([&](const auto& batch) {
         typename Own::Values x;
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kMaxStripBlock, kForwardBlocks)
       for (int i = 0; i < kOwn; ++i) {
         moments[i] = Moments<float>::around(moments[i].pivot, strips.rows,
                                             norm.centered ? sums[i][0] : 0, sums[i][1]);
-        if (first && norm.centered && moments[i].cancelled()) {
-          moments[i].pivot = moments[i].offset;
+        if (round < kLastColumnRound && norm.centered && moments[i].cancelled()) {
+          moments[i].pivot = moments[i].mean();
           again = true;
         }
       }
