@@ -32,8 +32,9 @@ struct CrossEntropy {
   bool plain() const { return label_smoothing == 0 && softcap == 0; }
 };
 
-// Forward, these write the loss, the statistics and `d_logits`, each unless it is null. Backward,
-// they write `d_logits` from the statistics.
+// Forward, these write the loss, the statistics and `d_logits`, each unless it is null. A row
+// whose `d_loss` is 0 then has a gradient of 0, even if its loss is NaN. Backward, they write
+// `d_logits` from the statistics.
 void cross_entropy_rows(const CrossEntropy& problem, bool forward, cudaStream_t stream);
 // For any `inner` but 1, which the above takes.
 void cross_entropy_columns(const CrossEntropy& problem, bool forward, cudaStream_t stream);

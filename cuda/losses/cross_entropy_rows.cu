@@ -43,6 +43,9 @@ class RowLoss {
     return softmax;
   }
 
+  // False for a row that is not selected, too.
+  __device__ bool has_gradient() const { return d_loss_ != 0; }
+
   __device__ __forceinline__ void restart() const { streamer.restart(fetcher()); }
 
   __device__ __forceinline__ void store_gradient(const Softmax<Real>& softmax) const {
@@ -123,7 +126,7 @@ __global__ void __launch_bounds__(kMaxStreamBlock, kMinBlocks<F, kPlain>)
     StreamTeam<Real> team(stream.team, row.streamer.place.block);
     softmax = row.measure(team);
   }
-  if (kGradient && row.selected) {
+  if (kGradient && row.has_gradient()) {
     row.restart();
     row.store_gradient(softmax);
   } else if (kGradient) {

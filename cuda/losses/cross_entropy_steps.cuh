@@ -146,10 +146,12 @@ __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem
   if (!problem.d_logits) return;
 
   SoftmaxGradient<Real> gradient[kRows];
+  bool counts[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (!forward) softmax[i] = Softmax<Real>::load(problem.statistics, targets.first_row + i);
     gradient[i] = softmax[i].gradient(options, targets.d_loss.values[i]);
+    counts[i] = targets.selected[i] && !(forward && targets.d_loss.values[i] == 0);
   }
   const auto store_gradient = [&](uint32_t start, auto& z) {
 #pragma unroll
@@ -158,7 +160,7 @@ __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem
       const uint32_t label = targets.labels.values[i] - share.first - start;
       Real d_z = keep_if(k / kRows != label, gradient[i].at(z[k]), gradient[i].at_label);
       if (options.caps()) d_z *= options.cap_slope(z[k]);
-      z[k] = targets.selected[i] ? d_z : 0;
+      z[k] = counts[i] ? d_z : 0;
     }
     const uint32_t count = share.count - start;
     kRows == 1 && count >= kBatch ? d_logits.store(kBatch, z) : d_logits.store(count, z);
