@@ -3,9 +3,14 @@ project(jax_norms LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 include(cmake/Toolchain.cmake)
+include(cmake/Architectures.cmake)
 select_cuda_compiler()
 select_cuda_architectures()
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is nvcc ${CMAKE_CUDA_COMPILER_VERSION}, "
+                      "and the kernels need 12.4 or later.")
+endif()
 # By path, or an older nanobind elsewhere could win over the build requirement.
 find_python_package(nanobind NANOBIND_DIR)
 find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
@@ -16,7 +21,7 @@ if(NOT JAXLIB_DIR)
 endif()
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
-nanobind_add_module(_native STABLE_ABI NOMINSIZE ${SOURCES})
+nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE ${SOURCES})
 
 # With a static runtime the module imports on machines that have no driver.
 set_target_properties(_native PROPERTIES
@@ -28,6 +33,8 @@ target_compile_definitions(_native PRIVATE JAX_NORMS_ARCHITECTURES="${ARCHITECTU
 target_compile_options(_native PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+# cuda/common/device.cu says what the wrapper is for.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--wrap=__cudaRegisterFunction)
 
 install(TARGETS _native LIBRARY DESTINATION jax_norms)
+include(cmake/Notices.cmake)

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -15,11 +16,14 @@ namespace jax_norms {
 namespace {
 
 nb::dict handlers() {
-  nb::dict capsules;
+  nb::dict by_target;
   for (const auto& [name, target] : targets()) {
-    capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(target.handler));
+    nb::dict stages;
+    stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handle_initialize));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(target.handler));
+    by_target[name.c_str()] = stages;
   }
-  return capsules;
+  return by_target;
 }
 
 std::optional<int64_t> scratch_bytes(const std::string& target, const Dims& dims, bool float64) {
@@ -37,7 +41,8 @@ std::optional<int64_t> scratch_bytes(const std::string& target, const Dims& dims
 NB_MODULE(_native, module) {
   module.def("handlers", jax_norms::handlers);
   module.def("scratch_bytes", jax_norms::scratch_bytes);
-  module.def("diagnose_device", jax_norms::diagnose_device);
+  module.def("probe_driver", jax_norms::probe_driver);
+  module.def("probe_device", jax_norms::probe_device, nb::call_guard<nb::gil_scoped_release>());
   module.def("override_plans", jax_norms::override_plans);
   module.attr("architectures") = jax_norms::compiled_architectures();
   module.attr("cuda_version") = CUDART_VERSION;

@@ -1,14 +1,17 @@
 """The command-line programs, run as a user would."""
 
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import jax_norms
 from jax_norms._src import diagnosis
+from jax_norms._src.core.advice import explain_cuda_error
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,12 +32,31 @@ def test_diagnosis_checks_every_op(tmp_path):
     assert runs == (diagnosis.why_kernels_cannot_run() is None)
 
 
-def test_the_module_names_a_missing_driver_and_its_cure(native):
-    problem = native.diagnose_device(0)
+def test_the_module_notices_a_missing_driver(native):
+    errors = [native.probe_driver(), native.probe_device(0)]
     if shutil.which("nvidia-smi"):
-        assert "driver" not in problem
+        assert errors[0] is None
     else:
-        assert "driver is missing or too old" in problem and "CUDACXX" in problem
+        assert all("driver is missing or too old" in explain_cuda_error(native, e) for e in errors)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "error", "gpu", "advice"),
+    [
+        (13, "InsufficientDriver", None, "Update it to 580 or later, or .* CUDA 12.4 to 12.9$"),
+        (12, "InsufficientDriver", None, "Update it to 525 or later$"),
+        (13, "NoKernelImageForDevice", "7.0", "CUDA 13 cannot compile for it.* CUDA 12.4 to 12.9"),
+        (12, "NoKernelImageForDevice", "6.1", "need sm_70 or later, and this GPU is sm_61$"),
+        (13, "NoKernelImageForDevice", "10.7", "architectures 90.* sm_107.* without CUDAARCHS"),
+        (13, "UnsupportedPtxVersion", "11.0", "architectures 90.* sm_110.* without CUDAARCHS"),
+        (13, "MemoryAllocation", "9.0", "^CUDA reports: what it means$"),
+    ],
+)
+def test_advice_for_each_cuda_error(cuda, error, gpu, advice):
+    module = SimpleNamespace(cuda_version=1000 * cuda + 20, architectures="90")
+    assert re.search(
+        advice, explain_cuda_error(module, (f"cudaError{error}", "what it means"), gpu)
+    )
 
 
 def test_diagnosis_can_require_a_gpu(monkeypatch, capsys):

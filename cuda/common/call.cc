@@ -76,10 +76,7 @@ void* Buffer::checked_data(const Dims& dims, DataType type) const {
     fail(describe(type, dims));
   }
   if (reinterpret_cast<uintptr_t>(buffer_.untyped_data()) % kChunkBytes != 0) {
-    // XLA may let a call in a loop write straight into a slice of a larger array.
-    fail(
-        "aligned to 16 bytes (pass a result through jax.lax.optimization_barrier before writing it "
-        "into another array)");
+    fail("aligned to 16 bytes");
   }
   return buffer_.untyped_data();
 }

@@ -80,6 +80,9 @@ class Call {
     return *value;
   }
 
+  // An option that is false if it is left out.
+  bool flag(const char* name) const { return options_.contains(name) && option<bool>(name); }
+
   const cudaStream_t stream;
 
  private:

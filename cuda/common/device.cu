@@ -4,7 +4,10 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
+#include <thread>
 #include <tuple>
+#include <vector>
 
 #include "common/error.h"
 #include "common/team.h"
@@ -16,19 +19,31 @@ namespace {
 // Never launched: its attributes tell which code, if any, the driver chose for a GPU.
 __global__ void probe_kernel() {}
 
+// Every kernel of the module. It is complete once the module has been imported.
+std::vector<const void*>& all_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
 // Remembers the driver's answers, which cost more than a launch does.
 template <typename Key, typename Value>
 class Memo {
  public:
+  // `compute` runs unlocked, and so maybe twice. The driver may make it wait for a collective,
+  // whose other GPU's thread must not then wait for this one.
   template <typename Compute>
   Value get(const Key& key, Compute compute) {
+    {
+      std::shared_lock lock(mutex_);
+      if (auto found = values_.find(key); found != values_.end()) return found->second;
+    }
+    const Value value = compute();
     std::lock_guard lock(mutex_);
-    auto found = values_.find(key);
-    return found != values_.end() ? found->second : values_.emplace(key, compute()).first->second;
+    return values_.emplace(key, value).first->second;
   }
 
  private:
-  std::mutex mutex_;
+  std::shared_mutex mutex_;
   std::map<Key, Value> values_;
 };
 
@@ -42,32 +57,6 @@ int attribute(cudaDeviceAttr which, int ordinal) {
   int value;
   check_cuda(cudaDeviceGetAttribute(&value, which, ordinal), "querying the GPU");
   return value;
-}
-
-Device query_device(int ordinal) {
-  cudaFuncAttributes code;
-  check_cuda(cudaFuncGetAttributes(&code, probe_kernel), "loading the kernels");
-  const bool clusters = code.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, ordinal);
-  return {
-      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, ordinal),
-      .shared_bytes =
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal) - kStaticSharedBytes,
-      .max_cluster = clusters ? kMaxCluster : 1,
-      .bytes_per_nanosecond =
-          static_cast<int>(int64_t{attribute(cudaDevAttrMemoryClockRate, ordinal)} *
-                           attribute(cudaDevAttrGlobalMemoryBusWidth, ordinal) / 4'000'000),
-      .cooperative = attribute(cudaDevAttrCooperativeLaunch, ordinal) != 0,
-  };
-}
-
-void allow_all_shared_memory(const void* kernel) {
-  static Memo<std::tuple<int, const void*>, bool> done;
-  done.get({current_ordinal(), kernel}, [&] {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    current_device().shared_bytes),
-               "raising a kernel's shared memory limit");
-    return true;
-  });
 }
 
 // The result points to `teamwork`. A launch has clusters or is cooperative, never both.
@@ -89,8 +78,55 @@ cudaLaunchConfig_t configure(int64_t blocks, BlockShape block, cudaLaunchAttribu
   return config;
 }
 
+void load_kernels(int shared_bytes) {
+  for (const void* kernel : all_kernels()) {
+    cudaFuncAttributes code;
+    check_cuda(cudaFuncGetAttributes(&code, kernel), "loading the kernels");
+    check_cuda(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "raising a kernel's shared memory limit");
+  }
+}
+
+// The most blocks in a cluster, even if each needs a whole multiprocessor. A slice of a GPU, under
+// MIG or MPS, may have room for fewer than the GPU has.
+int query_max_cluster(int ordinal, int shared_bytes) {
+  cudaFuncAttributes code;
+  check_cuda(cudaFuncGetAttributes(&code, probe_kernel), "loading the kernels");
+  if (code.ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, ordinal)) return 1;
+  cudaLaunchAttribute unused;
+  const cudaLaunchConfig_t config = configure(kMaxCluster, {kWarp, shared_bytes}, unused);
+  int blocks;
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config),
+             "querying the size of clusters");
+  return std::clamp(blocks, 1, kMaxCluster);
+}
+
+Device prepare_device(int ordinal) {
+  const int shared_bytes =
+      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal) - kStaticSharedBytes;
+  load_kernels(shared_bytes);
+  // Drivers before 12.3 do not know this attribute, and so cannot rule MPS out.
+  int shared_by_mps;
+  if (cudaDeviceGetAttribute(&shared_by_mps, cudaDevAttrMpsEnabled, ordinal) != cudaSuccess) {
+    cudaGetLastError();
+    shared_by_mps = true;
+  }
+  return {
+      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, ordinal),
+      .shared_bytes = shared_bytes,
+      .max_cluster = query_max_cluster(ordinal, shared_bytes),
+      .bytes_per_nanosecond =
+          static_cast<int>(int64_t{attribute(cudaDevAttrMemoryClockRate, ordinal)} *
+                           attribute(cudaDevAttrGlobalMemoryBusWidth, ordinal) / 4'000'000),
+      // Under MPS other processes hold multiprocessors, and the conditional nodes of CUDA graphs
+      // refuse cooperative launches.
+      .cooperative = attribute(cudaDevAttrCooperativeLaunch, ordinal) && !shared_by_mps,
+  };
+}
+
 int64_t query_resident_blocks(const void* kernel, BlockShape block) {
-  allow_all_shared_memory(kernel);
+  const Device device = current_device();
   int count;
   if (block.cluster > 1) {
     cudaLaunchAttribute cluster;
@@ -101,29 +137,13 @@ int64_t query_resident_blocks(const void* kernel, BlockShape block) {
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, block.threads,
                                                            block.shared_bytes),
              "querying occupancy");
-  return int64_t{count} * current_device().multiprocessors;
+  return int64_t{count} * device.multiprocessors;
 }
 
-std::string explain(cudaError_t status, int ordinal) {
-  const std::string runtime = std::to_string(CUDART_VERSION / 1000);
-  switch (status) {
-    case cudaErrorInsufficientDriver:
-    case cudaErrorCallRequiresNewerDriver:
-    case cudaErrorUnsupportedPtxVersion:
-      return "the NVIDIA driver is missing or too old for CUDA " + runtime +
-             ", which the kernels were built with. Update it (CUDA 13 needs 580 or later), or "
-             "reinstall jax_norms with CUDACXX naming an older nvcc";
-    case cudaErrorNoKernelImageForDevice:
-    case cudaErrorInvalidDeviceFunction: {
-      const std::string needed =
-          std::to_string(10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
-                         attribute(cudaDevAttrComputeCapabilityMinor, ordinal));
-      return "the kernels were built for architectures " + std::string(compiled_architectures()) +
-             " and this GPU is sm_" + needed + ". Reinstall jax_norms with CUDAARCHS=" + needed;
-    }
-    default:
-      return std::string("CUDA reports: ") + cudaGetErrorString(status);
-  }
+CudaError describe(cudaError_t status) {
+  cudaGetLastError();
+  if (status == cudaSuccess) return std::nullopt;
+  return std::pair(cudaGetErrorName(status), cudaGetErrorString(status));
 }
 
 }  // namespace
@@ -131,22 +151,26 @@ std::string explain(cudaError_t status, int ordinal) {
 Device current_device() {
   static Memo<int, Device> devices;
   const int ordinal = current_ordinal();
-  Device device = devices.get(ordinal, [&] { return query_device(ordinal); });
+  Device device = devices.get(ordinal, [&] { return prepare_device(ordinal); });
   device.max_cluster = std::min(device.max_cluster, tuned("device", "max_cluster", kMaxCluster));
   return device;
 }
 
-std::string diagnose_device(int ordinal) {
-  int previous = 0;
-  cudaError_t status = cudaGetDevice(&previous);
-  if (status == cudaSuccess) status = cudaSetDevice(ordinal);
-  if (status == cudaSuccess) {
+CudaError probe_driver() {
+  int count;
+  return describe(cudaGetDeviceCount(&count));
+}
+
+CudaError probe_device(int ordinal) {
+  // On the caller's thread, restoring its current GPU would create a context there: on GPU 0, if
+  // that thread never chose one.
+  CudaError error;
+  std::thread([&] {
+    const cudaError_t status = cudaSetDevice(ordinal);
     cudaFuncAttributes code;
-    status = cudaFuncGetAttributes(&code, probe_kernel);
-    cudaSetDevice(previous);
-  }
-  cudaGetLastError();
-  return status == cudaSuccess ? "" : explain(status, ordinal);
+    error = describe(status == cudaSuccess ? cudaFuncGetAttributes(&code, probe_kernel) : status);
+  }).join();
+  return error;
 }
 
 const char* compiled_architectures() { return JAX_NORMS_ARCHITECTURES; }
@@ -159,7 +183,6 @@ int64_t resident_blocks(const void* kernel, BlockShape block) {
 
 void launch_untyped(const void* kernel, int64_t blocks, BlockShape block, cudaStream_t stream,
                     void** arguments) {
-  allow_all_shared_memory(kernel);
   cudaLaunchAttribute teamwork;
   cudaLaunchConfig_t config = configure(blocks, block, teamwork);
   config.stream = stream;
@@ -167,3 +190,17 @@ void launch_untyped(const void* kernel, int64_t blocks, BlockShape block, cudaSt
 }
 
 }  // namespace jax_norms
+
+// nvcc's start-up code announces each kernel to the runtime with this function, and the runtime has
+// no way to list them. So the linker sends those calls through here (--wrap in CMakeLists.txt).
+extern "C" void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, uint3*,
+                                              uint3*, dim3*, dim3*, int*);
+
+extern "C" void __wrap___cudaRegisterFunction(void** binary, const char* kernel, char* entry,
+                                              const char* name, int thread_limit, uint3* thread,
+                                              uint3* block, dim3* block_size, dim3* grid_size,
+                                              int* warp_size) {
+  jax_norms::all_kernels().push_back(kernel);
+  __real___cudaRegisterFunction(binary, kernel, entry, name, thread_limit, thread, block,
+                                block_size, grid_size, warp_size);
+}

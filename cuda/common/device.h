@@ -4,7 +4,9 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <utility>
 
 namespace jax_norms {
 
@@ -19,10 +21,17 @@ struct Device {
   bool cooperative;          // Whether it can promise that a launch's blocks are all resident.
 };
 
+// The first call for a GPU loads every kernel onto it, which may wait for all that runs there.
 Device current_device();
 
-// Why the kernels cannot run on this GPU, with the cure, or "" if they can.
-std::string diagnose_device(int ordinal);
+// The name and the description of an error, or nothing.
+using CudaError = std::optional<std::pair<std::string, std::string>>;
+
+// What keeps the runtime from starting. It creates no context.
+CudaError probe_driver();
+
+// What keeps the kernels from loading onto this GPU. It touches no other.
+CudaError probe_device(int ordinal);
 
 // The architectures that this module was compiled for, as CMake names them.
 const char* compiled_architectures();

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/call.h"
+#include "common/device.h"
 
 namespace jax_norms {
 
@@ -28,9 +29,37 @@ inline std::map<std::string, Target>& targets() {
   return table;
 }
 
-// Exported programs hold a target's name, buffers, options and scratch size. Needing more
-// scratch, or changing any of the rest, takes a new version in the name, and the old name must keep
-// working.
+// Runs `body`, and turns what it throws into an error that names `context`.
+template <typename Body>
+xla::ffi::Error reporting_errors(const char* context, Body body) {
+  try {
+    body();
+    return xla::ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return xla::ffi::Error::InvalidArgument(std::string(context) + ": " + error.what());
+  } catch (const std::exception& error) {
+    return xla::ffi::Error::Internal(std::string(context) + ": " + error.what());
+  }
+}
+
+// Every target's initialize stage, which XLA finishes on all GPUs before a program starts on any.
+// Loading a kernel later could wait for a collective that is itself waiting for this GPU.
+inline XLA_FFI_Error* handle_initialize(XLA_FFI_CallFrame* frame) {
+  namespace ffi = xla::ffi;
+  static auto* handler = ffi::Ffi::BindInitialize()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs()
+                             .To([](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+                               return reporting_errors("jax_norms", current_device);
+                             })
+                             .release();
+  return handler->Call(frame);
+}
+
+// Exported programs hold a target's name, buffers, options and scratch size. Needing more scratch,
+// or changing any of the rest, takes a new version in the name, and the old name must keep working.
+// A new `Call::flag` does not.
 template <void (*kRun)(Call&)>
 class Register {
  public:
@@ -54,15 +83,10 @@ class Register {
 
   static xla::ffi::Error run(cudaStream_t stream, xla::ffi::RemainingArgs operands,
                              xla::ffi::RemainingRets results, xla::ffi::Dictionary options) {
-    try {
+    return reporting_errors(name_, [&] {
       Call call(stream, operands, results, options);
       kRun(call);
-      return xla::ffi::Error::Success();
-    } catch (const std::invalid_argument& error) {
-      return xla::ffi::Error::InvalidArgument(std::string(name_) + ": " + error.what());
-    } catch (const std::exception& error) {
-      return xla::ffi::Error::Internal(std::string(name_) + ": " + error.what());
-    }
+    });
   }
 
   static inline const char* name_;

@@ -29,6 +29,7 @@ struct Reader {
     if (shape.parameters_on_before) {
       norm.centered = call.option<bool>("centered");
     } else {
+      norm.beside_collectives = call.flag("beside_collectives");
       shape.set_channels = call.option<int64_t>("set_channels");
       require(shape.set_channels > 0 && shape.channels % shape.set_channels == 0,
               "set_channels must divide the channels");

@@ -14,6 +14,7 @@ import numpy as np
 
 import jax_norms
 from jax_norms._src.core import extension
+from jax_norms._src.core.advice import explain_cuda_error
 from jax_norms._src.core.kernel import Implementation
 
 _TOLERANCE = 1e-4  # Of the largest value, in float32.
@@ -26,8 +27,11 @@ def why_kernels_cannot_run() -> str | None:
     if not shutil.which("nvidia-smi"):
         return "this machine has no NVIDIA GPU or no NVIDIA driver (nvidia-smi was not found)"
     if not _cuda_plugins():
-        return 'JAX\'s CUDA plugin is not installed. Run `pip install "jax[cuda13]"`'
-    return extension.native.diagnose_device(0) or (
+        extra = f"jax[cuda{extension.native.cuda_version // 1000}]"
+        return f'JAX\'s CUDA plugin is not installed. Run `pip install "{extra}"`'
+    if error := extension.native.probe_driver():
+        return explain_cuda_error(extension.native, error)
+    return (
         "JAX has a CUDA plugin but does not use it. Check JAX_PLATFORMS, and that the plugin's "
         "version is that of jaxlib"
     )

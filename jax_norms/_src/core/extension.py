@@ -2,9 +2,7 @@
 
 import functools
 import importlib
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -12,30 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_norms._src.core.advice import explain_cuda_error, explain_missing_module
+
 _MODULE = "jax_norms._native"
-
-
-def _explain_missing_module() -> str:
-    if sys.platform != "linux":
-        return f"jax_norms has no CUDA kernels on {sys.platform}: they need Linux"
-    root = Path(__file__).parents[3]
-    if (root / "CMakeLists.txt").exists():
-        return (
-            f"jax_norms was imported from the source folder {root}, which has no compiled module. "
-            "Start Python in another folder, or install with `pip install -e .`"
-        )
-    return "this installation of jax_norms has no compiled module. Reinstall it"
 
 
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
         module = importlib.import_module(_MODULE)
     except ModuleNotFoundError:
-        return None, _explain_missing_module()
+        return None, explain_missing_module()
     except ImportError as error:
         return None, f"the compiled module does not load ({error}). Reinstall jax_norms"
-    for name, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    for name, stages in module.handlers().items():
+        jax.ffi.register_ffi_target(name, stages, platform="CUDA")
     return module, None
 
 
@@ -55,8 +43,10 @@ def kernel_problem() -> str | None:
     """Why a program lowered for CUDA could not use the kernels, with the cure, or None."""
     if native is None:
         return _load_problem
-    problems = (native.diagnose_device(device.local_hardware_id) for device in cuda_devices())
-    return next(filter(None, problems), None)
+    for device in cuda_devices():
+        if error := native.probe_device(device.local_hardware_id):
+            return explain_cuda_error(native, error, device.compute_capability)
+    return None
 
 
 def export_exemptions() -> list[jax.export.DisabledSafetyCheck]:
@@ -84,13 +74,14 @@ def call_target(
     scratch = native.scratch_bytes(target, operands[0].shape, operands[0].dtype == jnp.float64)
     if scratch is not None:
         types.append(jax.ShapeDtypeStruct((scratch,), jnp.uint8))
-    # Without a barrier, XLA may pass a slice as a pointer into its parent, at any alignment.
+    # Without it, XLA may pass a slice of an operand, or the place of a result in a larger array, as
+    # a pointer into that array, at any alignment.
+    own_buffer = jax.lax.optimization_barrier
     arrays = [
-        np.zeros(absent.shape, absent.dtype) if x is None else jax.lax.optimization_barrier(x)
-        for x in operands
+        np.zeros(absent.shape, absent.dtype) if x is None else own_buffer(x) for x in operands
     ]
     # NumPy scalars keep their 64 bits whether or not JAX has them enabled.
     attributes = {name: np.asarray(value)[()] for name, value in options.items()}
     call = jax.ffi.ffi_call(target, types, input_output_aliases=dict(aliases or {}))
     outputs = zip(results, call(*arrays, **attributes), strict=False)
-    return {name: output for name, output in outputs if results[name] is not None}
+    return {name: own_buffer(output) for name, output in outputs if results[name] is not None}

@@ -1,0 +1,83 @@
+# Chooses the GPUs to compile for. docs/building.md describes the settings.
+
+# The kernels use instructions from Volta on.
+set(OLDEST_ARCHITECTURE 70)
+# One for each generation, whose machine code also runs on its later members.
+set(GENERATIONS 75 80 90 100 120)
+
+# Sets `result` to the compute capabilities in what a command prints, as numbers such as 86.
+function(listed_capabilities result)
+  execute_process(COMMAND ${ARGN} OUTPUT_VARIABLE listing RESULT_VARIABLE status
+                  ERROR_QUIET TIMEOUT 30)
+  set(found "")
+  if(status EQUAL 0)
+    string(REPLACE "." "" listing "${listing}")
+    string(REGEX MATCHALL "[0-9]+" found "${listing}")
+    list(REMOVE_DUPLICATES found)
+    list(SORT found COMPARE NATURAL)
+  endif()
+  set(${result} "${found}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to the best code for a GPU among the architectures `known` to nvcc, or to "".
+function(code_for_gpu gpu known result)
+  set(code "")
+  math(EXPR generation_start "${gpu} / 10 * 10")
+  foreach(architecture IN LISTS known)
+    if(architecture LESS OLDEST_ARCHITECTURE OR architecture GREATER gpu)
+      continue()
+    elseif(architecture GREATER_EQUAL generation_start)
+      set(code ${architecture})
+    else()
+      set(code ${architecture}-virtual)
+    endif()
+  endforeach()
+  set(${result} "${code}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to code for this machine's GPUs, or else for every generation that `nvcc` knows.
+function(default_architectures nvcc result)
+  listed_capabilities(known "${nvcc}" --list-gpu-code)
+  if(NOT known)
+    message(FATAL_ERROR "The compiler '${nvcc}' does not run. "
+                        "Set CUDACXX to the nvcc of CUDA 12.4 or later.")
+  endif()
+  listed_capabilities(gpus nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
+  set(chosen "")
+  foreach(gpu IN LISTS gpus)
+    code_for_gpu(${gpu} "${known}" code)
+    if(NOT code)
+      message(WARNING "This build will have no kernels for this machine's sm_${gpu} GPU. Those for "
+                      "sm_70 need the nvcc of CUDA 12, and there are none for older GPUs.")
+    endif()
+    list(APPEND chosen ${code})
+  endforeach()
+  if(NOT chosen)
+    foreach(generation IN LISTS GENERATIONS)
+      if(generation IN_LIST known)
+        list(APPEND chosen ${generation}-real)
+      endif()
+    endforeach()
+    list(TRANSFORM chosen REPLACE "-real" "" AT -1) # Its PTX serves later generations.
+  endif()
+  list(REMOVE_DUPLICATES chosen)
+  set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
+
+function(select_cuda_architectures)
+  if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+    set(chosen "$ENV{CUDAARCHS}")
+  elseif(CMAKE_CUDA_ARCHITECTURES)
+    set(chosen "${CMAKE_CUDA_ARCHITECTURES}")
+  else()
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+    if(NOT nvcc)
+      get_filename_component(nvcc "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS flags)
+    endif()
+    default_architectures("${nvcc}" chosen)
+  endif()
+  list(JOIN chosen " " text)
+  message(STATUS "jax_norms: compiling for CUDA architectures ${text}")
+  set(CMAKE_CUDA_ARCHITECTURES "${chosen}" PARENT_SCOPE)
+  set(ARCHITECTURES_TEXT "${text}" PARENT_SCOPE)
+endfunction()
