@@ -1,5 +1,9 @@
 """Fast normalization and loss kernels for JAX."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jax_norms._src.core.extension import export_exemptions
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
 from jax_norms._src.losses.linear_cross_entropy import linear_cross_entropy
@@ -44,3 +48,18 @@ __all__ = [
     "smooth_l1_loss",
     "sparsemax",
 ]
+
+
+def _import_layers(name: str) -> ModuleType:
+    """Imports a module of layers when it is first used, since each needs an optional framework."""
+    if name in ("equinox", "linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if TYPE_CHECKING:  # A checker that saw `__getattr__` would accept any name.
+    from jax_norms import equinox as equinox
+    from jax_norms import linen as linen
+    from jax_norms import nnx as nnx
+else:
+    __getattr__ = _import_layers

@@ -13,7 +13,7 @@ import jax
 from jax_norms._src.core.arguments import Arguments
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.layers.classes import converted_class, converted_implementation
-from jax_norms._src.layers.coverage import Uncovered, plan_call, require_floating
+from jax_norms._src.layers.coverage import Uncovered, plan_call, require_floating, warn_of_no_norms
 from jax_norms._src.layers.extras import needs_extra
 from jax_norms._src.norms.group_norm import group_norm
 from jax_norms._src.norms.layer_norm import layer_norm, rms_norm
@@ -84,12 +84,11 @@ def convert(model: _Model, *, implementation: Implementation = None) -> _Model:
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, eqx.Module))
     if not any(isinstance(node, eqx.Module) for node in nodes):
         raise check.wrong_type("model", "be or hold an Equinox module", type(model).__name__)
+    if not any(map(_is_norm, jax.tree.leaves(model, is_leaf=_is_norm))):
+        warn_of_no_norms(check.function, _REPLACEMENTS)
 
     def replace_below(parent: Any) -> Any:
-        def is_inner_norm(node: Any) -> bool:
-            return node is not parent and isinstance(node, tuple(_REPLACEMENTS))
-
-        return jax.tree.map(replace, parent, is_leaf=is_inner_norm)
+        return jax.tree.map(replace, parent, is_leaf=lambda x: x is not parent and _is_norm(x))
 
     def replace(node: Any) -> Any:
         cls = converted_class(type(node), _REPLACEMENTS)
@@ -102,6 +101,10 @@ def convert(model: _Model, *, implementation: Implementation = None) -> _Model:
         return layer
 
     return replace_below([model])[0]
+
+
+def _is_norm(node: Any) -> bool:
+    return isinstance(node, tuple(_REPLACEMENTS))
 
 
 def _call(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax_norms._src.core.arguments import Arguments
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.layers import flax_plans
+from jax_norms._src.layers.coverage import warn_of_no_norms
 from jax_norms._src.layers.extras import needs_extra
 
 with needs_extra("flax", __name__):
@@ -97,10 +98,21 @@ def convert(
     if isinstance(fn, nn.Module | type) or not callable(fn):
         raise check.wrong_type("fn", "be a function, such as `model.apply`", type(fn).__name__)
 
+    # Only the first call is watched: later ones may find their norms in the cache of a jit.
+    watching = True
+
     @functools.wraps(fn, updated=())
     def converted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        with _conversion(_chosen(implementation) or "default"), nn.intercept_methods(_intercept):
-            return fn(*args, **kwargs)
+        nonlocal watching
+        met: set[type] = set()
+        interceptor = nn.intercept_methods(functools.partial(_intercept, met))
+        outermost = _conversion.value is None  # Or the enclosing conversion takes the norms.
+        with _conversion(_chosen(implementation) or "default"), interceptor:
+            result = fn(*args, **kwargs)
+        if watching and outermost and met and not any(issubclass(c, _ORIGINALS) for c in met):
+            warn_of_no_norms(check.function, _ORIGINALS)
+        watching = False
+        return result
 
     return converted
 
@@ -110,7 +122,10 @@ def _chosen(own: Implementation) -> Implementation:
     return own if _conversion.value in (None, "default") else _conversion.value
 
 
-def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(
+    met: set[type], proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
+) -> Any:
+    met.add(type(context.module))
     # Matching the method, not the class, also finds a subclass's call of super().
     replacement = _REPLACEMENTS.get(context.orig_method.func)
     if replacement is None:
@@ -189,6 +204,7 @@ def _parameters(layer: Any, plan: flax_plans.Plan, x: jax.Array, has_bias: bool)
     return {**shaped, "dtype": flax_plans.result_dtype(layer, x, *vectors.values())}
 
 
+_ORIGINALS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm, nn.BatchNorm)
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., jax.Array]] = {
     _body(nn.LayerNorm): _layer_norm,
     _body(nn.RMSNorm): _rms_norm,

@@ -15,6 +15,7 @@ from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.layers import flax_plans
 from jax_norms._src.layers.callables import holds_any
 from jax_norms._src.layers.classes import converted_class, converted_implementation
+from jax_norms._src.layers.coverage import warn_of_no_norms
 from jax_norms._src.layers.extras import needs_extra
 
 with needs_extra("flax", __name__):
@@ -111,6 +112,8 @@ def convert(model: _Model, *, implementation: Implementation = None) -> _Model:
     modules = {id(node) for _, node in nodes if isinstance(node, nnx.Module)}
     if not modules:
         raise check.wrong_type("model", "be or hold an NNX module", type(model).__name__)
+    if not any(isinstance(node, tuple(_REPLACEMENTS)) for _, node in nodes):
+        warn_of_no_norms(check.function, _REPLACEMENTS)
     if stale := [".".join(map(str, path)) for path, node in nodes if holds_any(node, modules)]:
         warnings.warn(
             f"convert: the functions stored at {', '.join(stale)} keep referring to the "

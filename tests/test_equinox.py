@@ -190,3 +190,8 @@ def test_bad_arguments():
         built(jax_norms.equinox.GroupNorm, 2, 8, implementation="gpu")
     with pytest.raises(TypeError, match="model must be or hold an Equinox module, got dict"):
         convert({"weight": X})
+
+
+def test_a_model_without_norms_warns():
+    with pytest.warns(RuntimeWarning, match="found no norm.*call a function such as"):
+        jax_norms.equinox.convert(eqx.nn.Linear(2, 2, key=jax.random.key(0)))

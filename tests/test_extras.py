@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import jax_norms
+
 
 @pytest.mark.parametrize(
     ("module", "package"), [("nnx", "flax"), ("linen", "flax"), ("equinox", "equinox")]
@@ -20,3 +22,11 @@ def test_a_missing_framework_names_its_extra(module, package, monkeypatch):
 def test_the_package_imports_no_framework():
     program = "import sys, jax_norms; print({'flax', 'equinox'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_the_layers_load_when_they_are_first_used():
+    program = "import jax_norms as n; print(n.nnx.RMSNorm, n.linen.RMSNorm, n.equinox.RMSNorm)"
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.count("jax_norms.") == 3
+    with pytest.raises(AttributeError, match="no attribute 'haiku'"):
+        jax_norms.haiku  # noqa: B018

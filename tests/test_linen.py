@@ -167,3 +167,20 @@ def test_what_the_original_rejects_is_rejected(name, options, message):
 def test_convert_asks_for_a_function(wrong):
     with pytest.raises(TypeError, match=r"fn must be a function, such as `model\.apply`"):
         convert(wrong)
+
+
+def test_a_function_that_runs_no_norm_warns_once():
+    apply, parameters = functional(nn.Dense(2))
+    converted = convert(convert(apply))
+    with pytest.warns(RuntimeWarning, match="found no norm.*call a function such as") as caught:
+        for _ in range(2):
+            jax.eval_shape(lambda: converted(parameters, X))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error:.*found no norm")
+def test_norms_in_a_cached_trace_or_another_conversion_do_not_warn():
+    apply, parameters = functional(Model())
+    jitted = jax.jit(apply)
+    for converted in (convert(jitted), convert(jitted), convert(convert(apply))):
+        jax.eval_shape(converted, parameters, X)

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -58,3 +59,14 @@ def plan_call(
         cost = f'{name} is running the original code (implementation="xla" silences this)'
         warn_once(cost, problem)
     return None
+
+
+def warn_of_no_norms(function: str, originals: Iterable[type]) -> None:
+    names = ", ".join(original.__name__ for original in originals)
+    warnings.warn(
+        f"{function} found no norm to replace, and so changes nothing. It knows the framework's "
+        f"{names}, and their subclasses. In a norm class of your own, call a function such as "
+        "jax_norms.rms_norm.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
