@@ -68,10 +68,18 @@ def with_and_without_graphs(function, *arguments):
     """`function`, compiled with its custom calls in a CUDA graph, and with no graphs."""
     lowered = jax.jit(function).lower(*arguments)
     graphs = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
     }
     return lowered.compile(graphs), lowered.compile({"xla_gpu_enable_command_buffer": ""})
+
+
+def launched_kernels(program, *arguments):
+    """The names of this package's kernels that a call runs on the GPU."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    _, kernels = profiler.Cupti(finalize=False).measure(program, aggregate=False)(*arguments)
+    return {name for name, _ in kernels if "jax_norms" in name}
 
 
 def value_and_vjp(function, arguments, cotangent):

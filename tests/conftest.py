@@ -87,13 +87,22 @@ def dtype(request):
 
 
 @pytest.fixture
-def quick_compiles(request):
+def configure():
+    """Sets JAX's options for the rest of the test."""
+    with contextlib.ExitStack() as restore:
+
+        def update(**options):
+            for name, value in options.items():
+                restore.callback(jax.config.update, name, jax.config.values[name])
+                jax.config.update(name, value)
+
+        yield update
+
+
+@pytest.fixture
+def quick_compiles(request, configure):
     """Spares LLVM's optimizations on the CPU, for tests of rules rather than of arithmetic."""
-    flag = "jax_disable_most_optimizations"
-    before = jax.config.read(flag)
-    jax.config.update(flag, not request.node.get_closest_marker("gpu"))
-    yield
-    jax.config.update(flag, before)
+    configure(jax_disable_most_optimizations=not request.node.get_closest_marker("gpu"))
 
 
 @pytest.fixture(scope="module")

@@ -36,14 +36,25 @@ def put(mesh, arguments, specs):
     return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in pairs]
 
 
+def abstract_arguments(case, mesh):
+    pairs = zip(case.arguments(), specs_of(case), strict=True)
+    return [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, s)) for x, s in pairs
+    ]
+
+
 def run_on(mesh, function, arguments, specs):
-    """The results, and for each kind of collective the size of every array that it gives."""
+    """The results and the collectives."""
     with jax.set_mesh(mesh):
         arguments = put(mesh, arguments, specs)
         compiled = jax.jit(function).lower(*arguments).compile()
-        results = jax.device_get(compiled(*arguments))
+        return jax.device_get(compiled(*arguments)), collectives(compiled)
+
+
+def collectives(compiled):
+    """For each kind of collective, the size of every array that it gives."""
     exchanged = collections.defaultdict(list)
     for types, kind in _COLLECTIVE.findall(compiled.as_text()):
         for shape in re.findall(r"\[([\d,]*)\]", types):
             exchanged[kind].append(math.prod(int(size) for size in shape.split(",") if size))
-    return results, dict(exchanged)
+    return dict(exchanged)

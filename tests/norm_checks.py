@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
-from checks import assert_close, normal, value_and_vjp, wide
+from checks import assert_close, assert_each_close, normal, value_and_vjp, wide
 
 import jax_norms
 
@@ -198,3 +198,12 @@ def check_inference(x, given, channel_axis, implementation, activation=None):
     expected = {"scale": d_scale[0], "bias": d_bias[0], "mean": d_mean, "var": d_var}
     for name in given:
         assert_close(gradients[name], expected[name], compute)
+
+
+def check_constant_data(run, shape, bias, dtype=np.float32):
+    """`run(x)` gives a centred norm and its gradients, which no shift of `x` changes."""
+    _, expected = run(np.zeros(shape, dtype))
+    for value in (1.7e18, -3.3e30, 12345.678):
+        y, gradients = run(np.full(shape, value, dtype))
+        np.testing.assert_array_equal(y, np.broadcast_to(bias, shape).astype(dtype))
+        assert_each_close(gradients, expected)

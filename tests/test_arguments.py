@@ -33,6 +33,10 @@ NORM_ERRORS = [
 CROSS_ENTROPY_ERRORS = [
     ({"labels": LABELS.astype(np.float32)}, TypeError, "labels must have an integer dtype"),
     ({"labels": LABELS[:3]}, ValueError, r"labels must have shape \(4,\).*got \(3,\)"),
+    ({"labels": X}, TypeError, r"integer dtype, got float32 of shape \(4, 6\).* argmax of one-hot"),
+    ({"labels": X.astype(int)}, ValueError, r"shape \(4,\).*got \(4, 6\).* argmax of one-hot"),
+    ({"labels": LABELS[:1]}, ValueError, r"labels must have shape \(4,\).*got \(1,\)"),
+    ({"weights": 2.0}, ValueError, r"weights must .* have that rank and broadcast"),
     ({"mask": X}, ValueError, r"mask must have shape \(4,\)"),
     ({"weights": np.ones(6)}, ValueError, r"weights must have shape \(4,\)"),
     ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),

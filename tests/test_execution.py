@@ -6,9 +6,12 @@ import threading
 import jax
 import numpy as np
 import pytest
-from cases import CASES, every_case
-from checks import assert_trees_close, identical, normal, with_and_without_graphs
+from cases import CASES, every_case, one_case_per_kernel, plain_value_and_grad
+from checks import assert_each_close, assert_trees_close, identical, normal, with_and_without_graphs
 from conftest import on_cpu
+from meshes import run_on, specs_of
+
+import jax_norms
 
 
 @every_case
@@ -94,3 +97,48 @@ def test_arguments_may_be_slices_that_start_anywhere(case):
 
     parents = [np.concatenate([x.ravel()[:1], x.ravel()]) for x in arguments]
     assert_trees_close(jax.jit(on_slices)(parents), jax.jit(function)(*arguments), magnitude=1e3)
+
+
+@pytest.mark.gpu
+@every_case
+def test_a_loop_may_write_results_anywhere_in_a_larger_array(case):
+    arguments = case.arguments(rows=64, width=10)
+
+    def results(implementation, factor):
+        given = arguments[0] * factor, *arguments[1:]
+        found = (
+            case.function(implementation)(*given),
+            case.value_and_grad(implementation)(*given)[1],
+        )
+        return [x.ravel() for x in jax.tree.leaves(found)]
+
+    def looped(implementation):
+        def step(i, carries):
+            pairs = zip(carries, results(implementation, 1 / (1 + i)), strict=True)
+            return [jax.lax.dynamic_update_slice(carry, x, [i]) for carry, x in pairs]
+
+        carries = [np.zeros(x.size + 3, x.dtype) for x in jax.eval_shape(lambda: results("xla", 1))]
+        return jax.jit(lambda: jax.lax.fori_loop(0, 4, step, carries))()
+
+    assert_each_close(looped("cuda"), looped("xla"))
+
+
+@pytest.mark.gpu
+def test_a_loop_may_write_a_norm_at_any_row():
+    def looped(x, implementation):
+        def step(i, carry):
+            y = jax_norms.rms_norm(x, implementation=implementation)
+            return jax.lax.dynamic_update_slice(carry, y, (i, 0))
+
+        return jax.lax.fori_loop(0, 4, step, jax.numpy.zeros((67, 5)))
+
+    got, expected = (jax.jit(looped, static_argnums=1)(normal((64, 5)), i) for i in ("cuda", "xla"))
+    assert_trees_close(got, expected)
+
+
+@pytest.mark.gpu
+@one_case_per_kernel
+def test_a_mesh_of_one_gpu(case):
+    mesh = jax.make_mesh((1, 1), ("data", "model"))
+    got, _ = run_on(mesh, case.value_and_grad("cuda"), case.arguments(), specs_of(case))
+    assert_trees_close(got, plain_value_and_grad(case), magnitude=100)

@@ -8,7 +8,7 @@ import pytest
 from cases import CASES, cases_named, every_case, plain_value_and_grad
 from checks import assert_trees_close
 from conftest import on_cpu
-from meshes import make_mesh, put, specs_of
+from meshes import abstract_arguments, make_mesh, put, specs_of
 
 import jax_norms
 
@@ -96,23 +96,29 @@ def test_holding_all_the_logits_warns_once_off_cuda(shapes, chosen):
     assert_trees_close(got, plain_value_and_grad(case), **TERMS)
 
 
-def export_on_mesh(case, mode):
+def export_on_mesh(case, mode, abstract):
     mesh = make_mesh(mode)
+    seen = mesh.abstract_mesh if abstract else mesh
+    with jax.sharding.use_abstract_mesh(seen) if abstract else jax.set_mesh(seen):
+        program = export(case.value_and_grad(None), abstract_arguments(case, seen), ["cpu", "cuda"])
     with jax.set_mesh(mesh):
-        arguments = put(mesh, case.arguments(), specs_of(case))
-        program = export(case.value_and_grad(None), arguments, ["cpu", "cuda"])
-        got = jax.device_get(jax.jit(program.call)(*arguments))
+        got = jax.device_get(jax.jit(program.call)(*put(mesh, case.arguments(), specs_of(case))))
     assert_trees_close(got, plain_value_and_grad(case), **TERMS)
     return program.mlir_module()
 
 
+with_and_without_devices = pytest.mark.parametrize("abstract", [False, True])
+
+
 @some_cases
-def test_explicit_shardings_are_exported_with_the_kernels(case, native):
+@with_and_without_devices
+def test_explicit_shardings_are_exported_with_the_kernels(case, abstract, native):
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        assert "@jax_norms_" in export_on_mesh(case, "explicit")
+        assert "@jax_norms_" in export_on_mesh(case, "explicit", abstract)
 
 
 @some_cases
-def test_automatic_shardings_are_exported_through_xla_with_a_warning(case, native):
+@with_and_without_devices
+def test_automatic_shardings_are_exported_through_xla_with_a_warning(case, abstract, native):
     with pytest.warns(RuntimeWarning, match="Use explicit axes or shard_map"):
-        assert "@jax_norms_" not in export_on_mesh(case, "auto")
+        assert "@jax_norms_" not in export_on_mesh(case, "auto", abstract)

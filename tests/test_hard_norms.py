@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, normal, wide
-from norm_checks import check_affine_norm, norm_and_gradients, norm_parameters
+from norm_checks import check_affine_norm, check_constant_data, norm_and_gradients, norm_parameters
 from tables import each_of, without_plain_jax
 
 import jax_norms
@@ -170,6 +170,15 @@ def test_a_large_mean_does_not_cancel_the_variance(norm):
 @pytest.mark.parametrize("shape", [RAGGED, TALL, LONG], ids=str)
 def test_a_large_mean_costs_no_digits(shape, norm):
     norm.check(normal(shape, mean=30000))
+
+
+@centered_norms
+@pytest.mark.parametrize("shape", [(5, 6, 7), RAGGED, (5, 6, 3599), TALL, LONG], ids=str)
+def test_huge_constant_data_gives_the_bias(shape, norm):
+    bias = norm.parameters(np.empty(shape, np.float32))[1]
+    check_constant_data(
+        lambda x: norm.run(x, normal(shape)), shape, bias[:, None] if norm.per_channel else bias
+    )
 
 
 @every_norm

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 import sanitize
-from checks import custom_calls
+from checks import custom_calls, launched_kernels
 from kernel_tour import FINISHED, TOUR, take_tour
 
 
@@ -19,15 +19,8 @@ def kernels_in(module):
 
 @pytest.mark.gpu
 def test_tour_launches_every_kernel(native):
-    from jax.experimental.mosaic.gpu import profiler
-
     launched = set()
-
-    def record(label, program, inputs):
-        _, kernels = profiler.Cupti(finalize=False).measure(program, aggregate=False)(*inputs)
-        launched.update(name for name, _ in kernels if "jax_norms" in name)
-
-    take_tour(record)
+    take_tour(lambda label, program, inputs: launched.update(launched_kernels(program, *inputs)))
     assert launched
     assert launched == kernels_in(native)
 

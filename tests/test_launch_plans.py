@@ -1,5 +1,6 @@
 """Every way of laying rows over the GPU gives the reference's answer."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,11 +9,20 @@ import kernel_tour as tour
 import numpy as np
 import pytest
 from cases import CASES
-from checks import assert_trees_close, identical, normal, wide, with_and_without_graphs
+from checks import (
+    assert_each_close,
+    assert_trees_close,
+    identical,
+    launched_kernels,
+    normal,
+    wide,
+    with_and_without_graphs,
+)
 from kernel_tour import NO_CLUSTERS
 from loss_checks import check_random_cross_entropy, random_mask
 from norm_checks import (
     check_batch_norm,
+    check_constant_data,
     check_group_norm,
     check_inference,
     check_norm,
@@ -497,3 +507,81 @@ def test_the_first_group_norm_of_exported_programs_gives_the_same(sizes, plan, o
     (by_channel, first), (by_set, current) = run(1), run(2)
     assert identical(first, current)
     assert identical(by_channel, [jnp.repeat(one, 3, axis=-1) for one in by_set])
+
+
+def training(*arguments, **options):
+    return jax_norms.batch_norm_training(*arguments, **options)[0]
+
+
+CONSTANT_NORMS = {
+    "rows": (jax_norms.layer_norm, -1),
+    "columns": (jax_norms.channel_norm, 1),
+    "groups last": (functools.partial(jax_norms.group_norm, num_groups=3), -1),
+    "groups first": (functools.partial(jax_norms.group_norm, num_groups=3, channel_axis=1), 1),
+    "batch last": (training, -1),
+    "batch first": (functools.partial(training, channel_axis=1), 1),
+}
+
+
+@pytest.mark.parametrize("x_dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "shape", "plans"),
+    [
+        ("rows", (5, 4101), [{}, tour.NO_SMALL_ROWS]),
+        ("rows", (5, 3000), [{}, tour.NO_SMALL_ROWS, tour.ONLY_WALKS]),
+        ("rows", (2, 1500007), [{}]),
+        ("columns", (3, 1000, 38), [{}, tour.bands(), tour.strips(), tour.tiles()]),
+        ("columns", (1, 90001, 8), [{}]),
+        ("groups last", (3, 4099, 120), GROUP_PLANS.values()),
+        ("groups first", (3, 6, 3000), GROUP_PLANS.values()),
+        ("groups first", (1, 3, 900008), GROUP_PLANS.values()),
+        ("batch last", (61, 37), [{}, tour.NO_FEW_ROWS]),
+        ("batch last", (5, 61, 59, 6), [{}, tour.tiles(), tour.two_passes()]),
+        ("batch first", (70, 24, 49), [{}, NOT_SMALL]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, str | tuple) else "",
+)
+def test_huge_constant_data(name, shape, plans, x_dtype, override_plans):
+    norm, axis = CONSTANT_NORMS[name]
+    scale, bias = norm_parameters((shape[axis],), x_dtype)
+    d_y, spread = normal(shape, x_dtype), bias.reshape(-1, *[1] * (len(shape[axis:]) - 1))
+    run = functools.partial(norm_and_gradients, functools.partial(norm, implementation="cuda"))
+    for plan in plans:
+        override_plans(plan)
+        check_constant_data(lambda x: run((x, scale, bias), d_y), shape, spread, x_dtype)
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 5])
+def test_a_slice_of_a_gpu_with_smaller_clusters(blocks, override_plans):
+    override_plans(tour.knobs("device", max_cluster=blocks))
+    check_random_norm("layer_norm", (35, 50002), "cuda")
+    check_random_cross_entropy((35, 150002), "cuda")
+    check_group_norm(normal((3, 2080, 320), jnp.bfloat16), 32, "cuda")
+    for shape in [(3, 2001, 200), (5, 12004, 2)]:
+        check_random_norm("layer_norm", shape, "cuda", axis=1)
+
+
+def test_no_crews_beside_collectives(override_plans):
+    override_plans(crews())
+    forward, backward = tour.group_norm(tour.F32, 3, 2001, 320, 1, 10)
+    for call in (forward, backward):
+        inputs = jax.device_put([tour.make_input(buffer) for buffer in call.operands])
+        beside = dataclasses.replace(call, options=call.options | {"beside_collectives": True})
+        assert "crew_" in str(launched_kernels(jax.jit(call.run), *inputs))
+        assert "crew_" not in str(launched_kernels(jax.jit(beside.run), *inputs))
+        assert_each_close(beside.run(*inputs)[0], call.run(*inputs)[0])
+
+
+def test_crews_in_the_conditional_nodes_of_a_graph(override_plans):
+    override_plans(crews())
+    norm = functools.partial(jax_norms.group_norm, num_groups=32, implementation="cuda")
+
+    def looped(x, count):
+        def step(i, x):
+            return jax.lax.cond(i % 2 == 0, norm, lambda x: x * x, x)
+
+        return jax.lax.fori_loop(0, count, step, x)
+
+    arguments = normal((5, 2001, 320)), 5
+    captured, plain = with_and_without_graphs(looped, *arguments)
+    assert identical(captured(*arguments), plain(*arguments))

@@ -1,15 +1,16 @@
 """What each implementation lowers to. None of this needs a GPU."""
 
+import dataclasses
 import re
 import warnings
 
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import CASES, every_case
+from cases import CASES, every_case, one_case_per_kernel
 from checks import custom_calls, lowered_for_cuda, normal
 from jax.sharding import PartitionSpec as P
-from meshes import make_mesh, put, specs_of
+from meshes import abstract_arguments, make_mesh, put, specs_of
 
 import jax_norms
 from jax_norms._src.core import extension
@@ -51,6 +52,50 @@ def test_explicit_shards_lower_to_the_kernels(case, in_shard_map, native):
             len(custom_calls(step, *put(mesh, case.arguments(), specs)))
             == case.transformed_calls[1]
         )
+
+
+@one_case_per_kernel
+def test_a_mesh_of_one_device_lowers_as_no_mesh_does(case, native):
+    mesh = jax.make_mesh((1, 1), ("data", "model"), devices=jax.devices("cpu")[:1])
+    step = case.value_and_grad("cuda")
+    specs = [P("data", None, "model"), *specs_of(case)[1:]]
+    with jax.set_mesh(mesh):
+        calls = custom_calls(step, *put(mesh, case.arguments(), specs))
+    assert calls == custom_calls(step, *case.arguments())
+
+
+@one_case_per_kernel
+def test_explicit_axes_lower_to_the_kernels_without_devices(case, native):
+    mesh = make_mesh("explicit").abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        calls = custom_calls(case.value_and_grad("cuda"), *abstract_arguments(case, mesh))
+    assert len(calls) == case.transformed_calls[1]
+
+
+@one_case_per_kernel
+def test_automatic_axes_lower_to_the_kernels_without_devices(case, native):
+    mesh = make_mesh("auto").abstract_mesh
+    text = lowered_for_cuda(case.value_and_grad("cuda"), *abstract_arguments(case, mesh))
+    assert text.count("@CustomSPMDPartitioning") == case.transformed_calls[1]
+
+
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
+def test_blocks_never_wait_for_each_other_on_several_devices(mode, native):
+    case, mesh = CASES["group_norm"], make_mesh("explicit")
+    assert "beside_collectives" not in lowered_for_cuda(
+        case.value_and_grad(None), *case.arguments()
+    )
+    if mode == "manual":
+        norm = jax.shard_map(case.function(None), in_specs=specs_of(case), out_specs=P("data"))
+        case = dataclasses.replace(case, op=lambda *arguments, implementation: norm(*arguments))
+    with jax.set_mesh(mesh):
+        arguments = put(mesh, case.arguments(), specs_of(case))
+        text = lowered_for_cuda(case.value_and_grad(None), *arguments)
+    assert text.count("beside_collectives = true") == 2
+
+
+def test_every_target_loads_the_kernels_before_a_program_starts(native):
+    assert all(set(stages) == {"initialize", "execute"} for stages in native.handlers().values())
 
 
 def test_target_names_carry_a_version(native):

@@ -232,3 +232,16 @@ def test_bad_arguments():
         convert(built(Model), implementation="gpu")
     with pytest.raises(ValueError, match="LayerNorm: x must have the 8 features"):
         jax.eval_shape(lambda x: convert(built(Model)).first(x), normal((2, 5)))
+
+
+def test_a_model_without_norms_warns():
+    with pytest.warns(RuntimeWarning, match="found no norm.*call a function such as"):
+        jax_norms.nnx.convert(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+
+
+def test_forward_mode_names_the_way_out():
+    model, x = nnx.RMSNorm(4, rngs=nnx.Rngs(0)), jnp.arange(4.0)
+    with pytest.raises(TypeError, match=r'implementation="xla" to .*`convert`'):
+        jax.jvp(jax_norms.nnx.convert(model), (x,), (x,))
+    got = jax.jvp(jax_norms.nnx.convert(model, implementation="xla"), (x,), (x[::-1],))
+    assert_near(got, jax.jvp(model, (x,), (x[::-1],)), 1e-6)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, cases_named, every_case, one_case_per_kernel, plain_value_and_grad
+from cases import CASES, Case, cases_named, every_case, one_case_per_kernel, plain_value_and_grad
 from checks import assert_each_close, assert_trees_close, normal
 from jax.sharding import PartitionSpec as P
-from meshes import either_mode, make_mesh, put, run_on, specs_of
+from meshes import collectives, either_mode, make_mesh, put, run_on, specs_of
 
 import jax_norms
 
@@ -249,14 +249,191 @@ def test_batch_statistics_span_shards_that_differ(mode):
     assert_trees_close(var, x.var((0, 1), np.float64).astype(np.float32))
 
 
+def accumulating(case, implementation, axes):
+    """The parameters' gradients over two microbatches, which are not yet summed across `axes`."""
+    parameters = [i for i in case.floating if not case.batched[i]]
+
+    def accumulate(*arguments):
+        marked = {i: jax.reshard(arguments[i], P(reduced=set(axes))) for i in parameters}
+
+        def gradients(factor):
+            def first_result(marked):
+                given = [marked.get(i, x) for i, x in enumerate(arguments)]
+                y = jax.tree.leaves(case.function(implementation)(given[0] * factor, *given[1:]))[0]
+                # A scalar's cotangent would need its value, and so a collective.
+                return jnp.sin(y).sum() if y.ndim else y
+
+            return jax.grad(first_result)(marked)
+
+        def step(sums, factor):
+            return jax.tree.map(jnp.add, sums, gradients(factor)), None
+
+        return jax.lax.scan(step, gradients(1.0), jnp.float32([2, 3]))[0]
+
+    return accumulate
+
+
+def separate_vectors(x, scale, mean, implementation):
+    return jax_norms.batch_norm_inference(
+        x, scale, mean=mean, var=None, implementation=implementation
+    )
+
+
+def with_its_own_bias(hidden, kernel, labels, bias, implementation):
+    return jax_norms.linear_cross_entropy(
+        hidden, kernel, labels, bias=bias, reduction="sum", implementation=implementation
+    )
+
+
+ACCUMULATING = {
+    **{name: CASES[name] for name in ("layer_norm", "add_rms_norm", "channel_norm", "group_norm")},
+    "batch_norm_inference": dataclasses.replace(CASES["layer_norm"], op=separate_vectors),
+    "linear_cross_entropy": Case(
+        with_its_own_bias,
+        lambda *a: (*CASES["linear_cross_entropy"].make(*a), normal((17,))),
+        (True, False, True, False),
+    ),
+}
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
-@cases_named("layer_norm", "group_norm", "linear_cross_entropy")
-def test_a_parameter_whose_gradient_stays_unreduced(case, implementation):
+@pytest.mark.parametrize("batch", [("data",), (BOTH,)], ids=["one axis", "two axes"])
+@pytest.mark.parametrize("case", ACCUMULATING.values(), ids=ACCUMULATING)
+@pytest.mark.filterwarnings("ignore:.*cannot form chunks on explicit mesh axes")
+def test_gradients_accumulate_without_collectives(case, batch, implementation):
+    mesh, axes = make_mesh("explicit"), BOTH if batch[0] == BOTH else batch
+    accumulate, specs = accumulating(case, implementation, axes), specs_of(case, batch)
+    with jax.set_mesh(mesh):
+        arguments = put(mesh, case.arguments(), specs)
+        compiled = jax.jit(accumulate).lower(*arguments).compile()
+        sums = compiled(*arguments)
+        assert all(jax.typeof(x).sharding.spec.unreduced == set(axes) for x in sums.values())
+        got = jax.device_get(jax.jit(lambda sums: jax.reshard(sums, P()))(sums))
+        expected = jax.device_get(jax.jit(accumulating(case, "xla", ()))(*arguments))
+    assert collectives(compiled) == {}
+    assert_each_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm_training"])
+@pytest.mark.parametrize(
+    ("batch", "axes"), [(BOTH, ["data"]), (["data"], BOTH), ([], ["data"])], ids=str
+)
+def test_a_parameter_reduced_over_other_axes_than_the_batch(name, batch, axes):
+    case = CASES[name]
+
     def gradient(x, parameter, *rest):
-        parameter = jax.reshard(parameter, P(reduced={"data"}))
-        partial_sums = jax.grad(case.scalar(implementation), 1)(x, parameter, *rest)
-        assert jax.typeof(partial_sums).sharding.spec.unreduced == {"data"}
+        parameter = jax.reshard(parameter, P(reduced=set(axes)))
+        partial_sums = jax.grad(case.scalar(None), 1)(x, parameter, *rest)
+        assert jax.typeof(partial_sums).sharding.spec.unreduced == set(axes)
         return jax.reshard(partial_sums, P())
 
-    got, _ = run_on(make_mesh("explicit"), gradient, case.arguments(), specs_of(case, ["data"]))
+    got, _ = run_on(make_mesh("explicit"), gradient, case.arguments(), specs_of(case, batch))
     assert_trees_close(got, plain_value_and_grad(case)[1][1], **TERMS)
+
+
+def test_a_reduced_parameter_inside_shard_map():
+    case = CASES["layer_norm"]
+    norm = jax.shard_map(
+        jax_norms.layer_norm,
+        in_specs=(P("data"), P(reduced={"data"}), P(reduced={"data"})),
+        out_specs=P("data"),
+    )
+    mapped = dataclasses.replace(case, op=lambda *arguments, implementation: norm(*arguments))
+    mesh = make_mesh("explicit")
+    with jax.set_mesh(mesh):
+        arguments = put(mesh, case.arguments(), specs_of(case))
+        compiled = jax.jit(accumulating(mapped, None, ["data"])).lower(*arguments).compile()
+    assert collectives(compiled) == {}
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_carry_sharded_on_its_normalized_axis(implementation):
+    x, scale, bias = CASES["layer_norm"].arguments()
+
+    def layers(x):
+        def layer(x, _):
+            return jax_norms.layer_norm(x, scale, bias, implementation=implementation), None
+
+        return jax.lax.scan(layer, x, length=2)[0]
+
+    got, _ = run_on(make_mesh("explicit"), layers, [x], [P("data", None, "model")])
+    assert_trees_close(got, layers(x), **TERMS)
+
+
+@pytest.mark.filterwarnings("error:.*holds all the logits")
+def test_plain_jax_forms_chunks_on_a_mesh_of_one_device(fresh_warnings):
+    case = CASES["linear_cross_entropy"]
+    mesh = jax.make_mesh((1, 1), BOTH, devices=jax.devices("cpu")[:1])
+    specs = [P("data"), P(None, "model"), P("data")]
+    got, _ = run_on(mesh, case.value_and_grad("xla"), case.arguments(), specs)
+    assert_trees_close(got, plain_value_and_grad(case), **TERMS)
+
+
+def test_the_total_is_sharded_wherever_the_residual_is():
+    x, mesh = normal((8, 12)), make_mesh("explicit")
+    with jax.set_mesh(mesh):
+        x, residual = put(mesh, [x, x], [P(None, "model"), P("data")])
+        types = jax.make_jaxpr(jax_norms.add_rms_norm)(x, residual).out_avals
+        assert types == [jax.typeof(x + residual)] * 2
+
+
+@cases_named("add_rms_norm", "batch_norm_training")
+def test_results_that_no_varying_argument_reaches(case):
+    """Only `scale` differs between the devices, so only `y` does."""
+    arguments, scale = list(case.arguments()), case.batched.index(False)
+    arguments[scale] = np.stack([arguments[scale] * factor for factor in range(4)])
+
+    def one(*arguments, implementation):
+        given = [x[0] if i == scale else x for i, x in enumerate(arguments)]
+        y, *rest = case.op(*given, implementation=implementation)
+        return y[None], rest
+
+    def step(implementation):
+        mapped = jax.shard_map(
+            functools.partial(one, implementation=implementation),
+            in_specs=specs,
+            out_specs=(P("data"), P()),
+        )
+        mapped_case = dataclasses.replace(case, op=lambda *a, implementation: mapped(*a))
+        return run_on(make_mesh("explicit"), mapped_case.value_and_grad(None), arguments, specs)[0]
+
+    def looped(*arguments, implementation):
+        each = [[x[n:] if i == scale else x for i, x in enumerate(arguments)] for n in range(4)]
+        results = [one(*given, implementation="xla") for given in each]
+        return [y for y, _ in results], results[0][1]
+
+    specs = tuple(P("data") if i == scale else P() for i in range(len(arguments)))
+    expected = jax.jit(dataclasses.replace(case, op=looped).value_and_grad(None))(*arguments)
+    for implementation in (None, "xla"):
+        assert_trees_close(step(implementation), expected, magnitude=1000)
+
+
+@pytest.mark.parametrize("examples", [0, 4])
+def test_a_total_stays_unmapped_beside_sharded_or_no_scales(examples):
+    x = normal((6, 12))
+
+    def total(scales):
+        return jax.vmap(lambda s: jax_norms.add_rms_norm(x, x, s), out_axes=(0, None))(scales)[1]
+
+    spec = P("data") if examples else P()
+    got, exchanged = run_on(make_mesh("explicit"), total, [normal((examples, 12))], [spec])
+    assert not exchanged
+    assert_trees_close(got, x + x)
+
+
+@one_case_per_kernel
+def test_the_older_partitioner(case, launches, configure):
+    configure(jax_use_shardy_partitioner=False)
+    step = case.value_and_grad(None)
+    got, exchanged = run_on(make_mesh("auto"), step, case.arguments(), specs_of(case))
+    assert local_sizes(launches) == {2}
+    assert set(exchanged) <= {"all-reduce"}
+    assert_trees_close(got, plain_value_and_grad(case), **TERMS)
+
+
+@pytest.mark.parametrize("devices", [3, 7])
+def test_constant_data_on_shards(devices):
+    x = np.full((3 * devices, 2), [1.7e18, -3.3e30], np.float32)
+    mesh = jax.make_mesh((devices,), ("data",), devices=jax.devices("cpu")[:devices])
+    (y, mean, var), _ = run_on(mesh, jax_norms.batch_norm_training, [x], [P("data")])
+    assert not y.any() and not var.any() and (mean == x[0]).all()

@@ -6,8 +6,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import every_case, one_case_per_kernel, plain_value_and_grad
+from cases import cases_named, every_case, one_case_per_kernel, plain_value_and_grad
 from checks import assert_each_close, assert_trees_close
+from conftest import on_cpu
 
 import jax_norms
 
@@ -29,6 +30,14 @@ def scanned_with_remat(case, implementation):
             lambda carry, x: (carry + case.scalar(implementation)(x, *rest), None)
         )
         return jax.lax.scan(step, jnp.float32(0), jnp.stack([x, x * x]))[0]
+
+    return jax.jit(jax.grad(total, case.floating))
+
+
+def mapped_checkpoint(case, implementation):
+    def total(x, *rest):
+        one = jax.checkpoint(case.scalar(implementation))
+        return jax.vmap(lambda x: one(x, *rest))(jnp.stack([x, x * x])).sum()
 
     return jax.jit(jax.grad(total, case.floating))
 
@@ -95,6 +104,29 @@ def test_gives_the_same_gradients(case, run, through_primitives):
 def test_forward_mode_through_plain_jax(case):
     got = jax.jit(jax.jacfwd(case.scalar("xla"), case.floating))(*case.arguments())
     assert_each_close(got, plain_value_and_grad(case)[1])
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@cases_named("layer_norm", "batch_norm_training", "cross_entropy", "cross_entropy-middle")
+def test_forward_mode_through_the_kernels_names_the_way_out(case, jitted):
+    x, *rest = case.arguments()
+
+    def function(x):
+        return case.scalar(None)(x, *rest)
+
+    for forward in (jax.jacfwd(function), lambda x: jax.jvp(function, (x,), (x,))):
+        with pytest.raises(TypeError, match=r'forward-mode .* Pass implementation="xla"'):
+            (jax.jit(forward) if jitted else forward)(x)
+
+
+@pytest.mark.parametrize("remat3", [False, True])
+@pytest.mark.parametrize("transform", [mapped_checkpoint, scanned_with_remat])
+@one_case_per_kernel
+def test_the_next_custom_vjp(case, transform, remat3, configure):
+    with on_cpu():
+        expected = transform(case, "xla")(*case.arguments())
+        configure(jax_custom_vjp3=True, jax_remat3=remat3)
+        assert_each_close(transform(case, None)(*case.arguments()), expected)
 
 
 @one_case_per_kernel

@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.arguments import Arguments, ArrayLike, broadcasts, compute_dtype
 from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import GROUPS, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
-from jax_norms._src.core.op import Op
+from jax_norms._src.core.op import Op, nan_where
 
 
 def sparsemax(
@@ -35,8 +35,7 @@ def sparsemax(
     axes = check.reduced_axes(axis, x.shape)
     if where is not None:
         where = check.exact_array("where", where).astype(bool)
-        sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
-        if where.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+        if not broadcasts((1,) * (x.ndim - where.ndim) + where.shape, x.shape):
             raise check.wrong_value("where", f"broadcast to x's shape {x.shape}", where.shape)
     return _apply(x, where, axes, check.implementation(implementation))
 
@@ -68,24 +67,23 @@ def _threshold(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return jnp.maximum(tau, (total - 1) / new_count), new_count, count
 
     start = jnp.zeros_like(jnp.max(z, axes, keepdims=True))
-    first = step((start - 1, start + jnp.inf, start))
+    first = step((start - 1, start + jnp.finfo(z.dtype).max, start))
     return jax.lax.while_loop(lambda state: jnp.any(state[1] < state[2]), step, first)[0]
 
 
 def _forward_reference(frame: Frame, _: None, x: jax.Array) -> Arrays:
     axes, wide = frame.axes(_WIDTH), x.astype(compute_dtype(x.dtype))
-    # NaN counts as +inf, since before JAX 0.12 the maximum of a large array on a CPU skips it.
-    ordered = jnp.where(jnp.isnan(wide), jnp.inf, jax.lax.stop_gradient(wide))
-    peak = jnp.max(ordered, axes, keepdims=True)
+    peak = jnp.max(jax.lax.stop_gradient(wide), axes, keepdims=True)
     z = wide - jnp.where(jnp.isfinite(peak), peak, 0)
     tau = _threshold(jax.lax.stop_gradient(z), axes)
     support = z > tau
     # This adds nothing to the threshold but its derivative.
     total, count = _sum_and_count(z - jax.lax.stop_gradient(z), support, axes)
     y = jnp.where(support, z - (tau + total / count), 0)
+    # The peak would not tell: before JAX 0.12, the maximum of a large array on a CPU skips NaN.
+    spoiled = ~jnp.all(wide <= jnp.finfo(wide.dtype).max, axes, keepdims=True)
     # Unlike a mask, these carry NaN into every entry of the row and of its gradient.
-    spoiled = ~(peak < jnp.inf)
-    y += jnp.where(spoiled, wide, 0) * jnp.where(spoiled, jnp.nan, jnp.zeros_like(peak))
+    y += jnp.where(spoiled, wide, 0) * nan_where(spoiled, peak.dtype)
     return {"y": y.astype(x.dtype)}
 
 

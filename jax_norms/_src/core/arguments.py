@@ -25,6 +25,11 @@ def compute_dtype(*dtypes: jax.typing.DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if any(np.dtype(d) == np.float64 for d in dtypes) else np.float32)
 
 
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether `shape` has the rank of `full`, and on each axis its size or 1."""
+    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))
+
+
 @dataclasses.dataclass(frozen=True)
 class Arguments:
     """Errors name the function, the argument, what it needs and what it got."""
@@ -63,6 +68,11 @@ class Arguments:
     def shaped(self, name: str, array: Any, shape: Sequence[int], meaning: str) -> None:
         if array.shape != tuple(shape):
             raise self.wrong_value(name, f"have shape {tuple(shape)} ({meaning})", array.shape)
+
+    def broadcasting(self, name: str, array: Any, shape: Sequence[int], meaning: str) -> None:
+        if not broadcasts(array.shape, shape):
+            need = f"have shape {tuple(shape)} ({meaning}), or have that rank and broadcast to it"
+            raise self.wrong_value(name, need, array.shape)
 
     def dtype(self, value: jax.typing.DTypeLike | None, default: np.dtype) -> np.dtype:
         if value is None:

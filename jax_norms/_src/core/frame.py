@@ -21,6 +21,9 @@ ROWS = "rows"
 INNER = "inner"
 """Like rows, but after the reduced axes in memory."""
 
+BATCH = (ROWS, INNER)
+"""The roles that a parameter's gradient is summed over."""
+
 Dims = tuple[str, ...]
 """The roles that an array spans, in the order of the kernel's buffer."""
 

@@ -65,11 +65,9 @@ class Shortcut(Kernel):
 
     Attributes:
       declined: Operands that only the steps take.
-      from_main: Results that depend on the first operand alone, and are mapped only if it is.
     """
 
     declined: tuple[str, ...] = ()
-    from_main: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,11 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from jax_norms._src.core import sharding
-from jax_norms._src.core.frame import Frame
+from jax_norms._src.core import private_jax, sharding
+from jax_norms._src.core.alignment import align
+from jax_norms._src.core.frame import Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, keeping_float64
+from jax_norms._src.core.markers import reverse_mode_only
 from jax_norms._src.core.primitive import bind
 
 
@@ -27,6 +29,11 @@ def pull_back(function: Callable[..., jax.Array], cotangent: jax.Array, **primal
     """The gradients of `function(**primals)`, named `d_<primal>`, for a backward reference."""
     (gradients,) = jax.vjp(lambda arrays: function(**arrays), present(primals))[1](cotangent)
     return {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+
+def nan_where(condition: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """1, or NaN where `condition` holds. A NaN constant would set off `jax_debug_nans` anyway."""
+    return jnp.sqrt(1 - 2 * condition.astype(dtype))
 
 
 def with_rules(
@@ -43,10 +50,11 @@ def with_rules(
         with keeping_float64(types):
             return rule(*arguments)
 
-    op = jax.custom_vjp(function)
     forward, backward = (functools.partial(in_context, rule) for rule in (forward, backward))
-    op.defvjp(forward, backward, symbolic_zeros=symbolic_zeros)
-    return op(argument)
+    with private_jax.working_custom_vjp():
+        op = jax.custom_vjp(function)
+        op.defvjp(forward, backward, symbolic_zeros=symbolic_zeros)
+        return op(jax.tree.map(reverse_mode_only, argument))
 
 
 def _split(primals: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
@@ -56,8 +64,13 @@ def _split(primals: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
     for a `custom_vjp` under `jit`, JAX gives every backward rule those that it traced last. Shapes
     stay with their own call, so a mark is an empty array that says it by its shape.
     """
-    values = {name: primal.value for name, primal in primals.items()}
-    marks = {name: jnp.zeros((int(primal.perturbed), 0), bool) for name, primal in primals.items()}
+    values, marks = {}, {}
+    for name, primal in primals.items():
+        # The next `custom_vjp` may pass bare arrays, and may call integers perturbed.
+        said = isinstance(primal, CustomVJPPrimal)
+        values[name], perturbed = (primal.value, primal.perturbed) if said else (primal, True)
+        perturbed = perturbed and jnp.issubdtype(values[name].dtype, jnp.floating)
+        marks[name] = jnp.zeros((int(perturbed), 0), bool)
     return values, marks
 
 
@@ -86,12 +99,14 @@ class Op:
     Attributes:
       outputs: The differentiable results of `forward`. All but the first may be absent.
       saved_as: Results that the backward kernel takes under another name, when they exist.
+      plain_whole: Roles that even the reference needs whole, or JAX refuses to type it.
     """
 
     forward: Kernel
     backward: Kernel
     outputs: tuple[str, ...]
     saved_as: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    plain_whole: Dims = ()
 
     def __call__(
         self,
@@ -101,8 +116,12 @@ class Op:
         **operands: jax.Array | None,
     ) -> Arrays:
         if implementation == "xla":
-            aligned = sharding.align(frame, (), self.forward.main, present(operands))
-            return self._outputs(self.forward.reference(frame, options, **aligned))
+            aligned = align(self.forward, frame, self.plain_whole, present(operands), plain=True)
+            results = self.forward.reference(aligned.frame, options, **aligned.operands)
+            return aligned.restore(self._outputs(results))
+
+        aligned = align(self.forward, frame, self.forward.whole, present(operands))
+        frame = aligned.frame  # The rules outlive this trace, so they must not hold its operands.
 
         def run(kernel: Kernel, arrays: Arrays, wanted: Iterable[str]) -> Arrays:
             return bind(kernel, frame, options, implementation, arrays, wanted)
@@ -129,8 +148,8 @@ class Op:
             gradients = run(self.backward, saved | given, wanted.values())
             return (dict.fromkeys(marks) | {name: gradients[d] for name, d in wanted.items()},)
 
-        aligned = self._aligned(frame, operands)
-        return with_rules(primal, forward, backward, aligned, symbolic_zeros=True)
+        outputs = with_rules(primal, forward, backward, aligned.operands, symbolic_zeros=True)
+        return aligned.restore(outputs)
 
     def total(
         self,
@@ -153,6 +172,12 @@ class Op:
         narrow = any(array.dtype == jnp.float16 for array in present(operands).values())
         if implementation == "xla" or narrow or main.size == 0:
             return jnp.sum(factor * self(frame, options, implementation, **operands)["loss"])
+
+        factor = jax.lax.broadcast_to_rank(factor, main.ndim)
+        d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
+        given = present(operands | {"d_loss": d_loss})
+        aligned = align(self.forward, frame, self.forward.whole, given)
+        frame = aligned.frame
 
         def run(arrays: Arrays, gradients: Iterable[str]) -> tuple[jax.Array, Arrays]:
             wanted = ["loss", *(f"d_{name}" for name in gradients)]
@@ -178,13 +203,7 @@ class Op:
             scaled = {name: _scaled(saved[name], scale, keeps_zeros) for name in _perturbed(marks)}
             return (dict.fromkeys(marks) | scaled,)
 
-        factor = jax.lax.broadcast_to_rank(factor, main.ndim)
-        d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
-        aligned = self._aligned(frame, operands | {"d_loss": d_loss})
-        return with_rules(primal, forward, backward, aligned, symbolic_zeros=True)
+        return with_rules(primal, forward, backward, aligned.operands, symbolic_zeros=True)
 
     def _outputs(self, results: Arrays) -> Arrays:
         return {name: results[name] for name in self.outputs if name in results}
-
-    def _aligned(self, frame: Frame, operands: Mapping[str, jax.Array | None]) -> Arrays:
-        return sharding.align(frame, self.forward.whole, self.forward.main, present(operands))

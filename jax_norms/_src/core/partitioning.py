@@ -13,9 +13,9 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import jax_norms
-from jax_norms._src.core.frame import GROUPS, INNER, ROWS, Shape
+from jax_norms._src.core.frame import BATCH, GROUPS, Shape
 from jax_norms._src.core.kernel import Arrays, Call, keeping_float64
-from jax_norms._src.core.sharding import Layout, MeshAxes, full_shape
+from jax_norms._src.core.sharding import Layout, MeshAxes, full_shape, mesh_of, splits
 
 Function = Callable[..., list[jax.Array]]
 
@@ -55,12 +55,13 @@ class _Partitioner:
     def on_shard(self, layout: Layout) -> Function:
         """The kernel on one shard, and the collectives that complete its results."""
         call = self.call
-        mesh_axes = {
-            role: tuple(name for axis in call.frame.axes(role) for name in layout.mesh_axes[axis])
-            for role in call.frame.roles
-        }
+
+        def splitting(role: str) -> MeshAxes:
+            names = (name for axis in call.frame.axes(role) for name in layout.mesh_axes[axis])
+            return tuple(name for name in names if jax.lax.axis_size(name) > 1)
 
         def body(*shards: jax.Array) -> list[jax.Array]:
+            mesh_axes = {role: splitting(role) for role in call.frame.roles}
             given = zip(call.given, shards, self.operand_shapes, strict=True)
             cleared = [self._clear_padding(layout, *operand) for operand in given]
             results = (call.kernel.on_shards or sum_over_shards)(call, cleared, mesh_axes)
@@ -90,7 +91,7 @@ class _Partitioner:
         # A row of zeros adds nothing to a gradient, but it may to a mean or a loss.
         only_gradients = all(name.startswith("d_") for name in self._sums_over(axis))
         can_pad = only_gradients or self.call.kernel.neutral_row is not None
-        is_batch = self.call.frame.roles[axis] in (GROUPS, ROWS, INNER)
+        is_batch = self.call.frame.roles[axis] in (GROUPS, *BATCH)
         return can_pad and is_batch and self.full[axis] > 1
 
     def explicit(self, mesh: AbstractMesh, operands: Sequence[Any]) -> Function:
@@ -113,7 +114,12 @@ class _Partitioner:
     def automatic(self) -> Function:
         # The reference is traced for its types alone; XLA calls `_partition` for the real body.
         op: Any = custom_partitioning(lambda *operands: self.call.reference(*operands))
-        op.def_partition(self._partition, sharding_rule=self._sharding_rule())
+        op.def_partition(
+            self._partition,
+            sharding_rule=self._sharding_rule(),
+            # GSPMD, the partitioner before Shardy, asks this in place of the rule.
+            infer_sharding_from_operands=lambda *arguments: self._partition(*arguments)[2],
+        )
 
         def labelled(*operands: jax.Array) -> list[jax.Array]:
             # The persistent cache's key cannot see into the callback, so spell out what it does.
@@ -165,27 +171,23 @@ def _is_for_one_device(context: Any) -> bool:
 
 def is_local(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the operands of the call being lowered are those of one device."""
-    operands: Sequence[Any] = ctx.avals_in
-    mesh = operands[0].sharding.mesh
-    if mesh.are_all_axes_manual or _is_for_one_device(ctx.module_context.axis_context):
+    mesh = mesh_of(ctx.avals_in)
+    if _is_for_one_device(ctx.module_context.axis_context):
         return True
-    return bool(mesh.manual_axes) and not mesh.explicit_axes and not _splits_automatically(mesh)
-
-
-def _splits_automatically(mesh: AbstractMesh) -> bool:
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return not mesh.empty and not splits(mesh, (*mesh.explicit_axes, *mesh.auto_axes))
 
 
 def partitioned(ctx: mlir.LoweringRuleContext, call: Call) -> Function:
     """`call.launch`, wrapped as the sharding of the program being lowered requires."""
     operands: Sequence[Any] = ctx.avals_in
     results: Sequence[Any] = ctx.avals_out
-    module, mesh = ctx.module_context, operands[0].sharding.mesh
+    module, mesh = ctx.module_context, mesh_of(operands)
+    partitioner = _Partitioner(call, [x.shape for x in operands], [x.shape for x in results])
+    # Even on one device, since a launch cannot reshape arrays whose types are sharded.
+    if mesh.explicit_axes and not splits(mesh, mesh.auto_axes):
+        return partitioner.explicit(mesh, operands)
     if is_local(ctx):
         return call.launch
-    partitioner = _Partitioner(call, [x.shape for x in operands], [x.shape for x in results])
-    if mesh.explicit_axes and not _splits_automatically(mesh):
-        return partitioner.explicit(mesh, operands)
     if mesh.manual_axes:
         raise CannotPartitionError(
             "JAX cannot partition a custom call over automatic mesh axes inside a shard_map. "

@@ -22,6 +22,7 @@ from jax_norms._src.core.kernel import (
     available_results,
     keeping_float64,
 )
+from jax_norms._src.core.sharding import mesh_of
 
 _LOSES_KERNELS = "jax_norms is using XLA in place of its CUDA kernels"
 
@@ -44,11 +45,13 @@ def bind(
 
 
 def _bind(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    return _primitive(call.kernel.name).bind(*operands, call=call)
+    # Types that lack a mesh may still be partitioned, as by `jit`'s `in_shardings`.
+    meshless = mesh_of(map(jax.typeof, operands)).empty
+    return _primitive(call.kernel.name, meshless).bind(*operands, call=call)
 
 
 @functools.cache
-def _primitive(name: str) -> Primitive:
+def _primitive(name: str, needs_devices: bool) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -58,7 +61,9 @@ def _primitive(name: str) -> Primitive:
     partial_eval.dce_rules[primitive] = _drop_unused_results
     mlir.register_lowering(primitive, _lower_elsewhere)
     mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
-    private_jax.lower_with_devices(primitive)
+    private_jax.check_for_nan(primitive)
+    if needs_devices:
+        private_jax.lower_with_devices(primitive)
     return primitive
 
 
@@ -86,8 +91,7 @@ def _batch(
     # Leaving the largest operand's axis where it lies often saves a transpose.
     position = axes[0] or 0
     if isinstance(call.kernel, Shortcut):
-        unmapped = call.kernel.from_main if axes[0] is None else ()
-        out_axes = [None if name in unmapped else position for name in call.wanted]
+        out_axes: list[int | None] = [position] * len(call.wanted)
         return jax.vmap(call.reference, tuple(axes), out_axes)(*operands), out_axes
     differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
     role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else GROUPS
@@ -143,6 +147,8 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -
 
 
 def _lower(ctx: mlir.LoweringRuleContext, function: partitioning.Function, operands: Any) -> Any:
+    if (mesh := mesh_of(ctx.avals_in)).auto_axes:
+        ctx = private_jax.with_mesh(ctx, mesh)
     with keeping_float64(ctx.avals_in):
         return mlir.lower_fun(function)(ctx, *operands)
 
@@ -152,7 +158,8 @@ def _launch_or_reference(ctx: mlir.LoweringRuleContext, call: Call) -> partition
     static = all(isinstance(size, int) for operand in operands for size in operand.shape)
     if isinstance(call.kernel, Shortcut):
         taken = static and operands[0].size > 0 and set(call.given).isdisjoint(call.kernel.declined)
-        return call.launch if taken and partitioning.is_local(ctx) else _needed_steps(call)
+        local = taken and partitioning.is_local(ctx)
+        return partitioning.partitioned(ctx, call) if local else _needed_steps(call)
     if not static:
         problem = "the kernels need static shapes, and this export has symbolic ones"
     elif operands[0].size == 0:

@@ -1,11 +1,11 @@
-"""Keeps the shardings and varying axes in the types of a kernel's operands consistent."""
+"""How the arrays of a frame are sharded."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_norms._src.core.frame import Dims, Frame, Shape
 
@@ -16,6 +16,16 @@ MeshAxes = tuple[str, ...]
 def full_shape(shapes: Sequence[Shape]) -> Shape:
     """The shape of the frame that holds arrays of these shapes."""
     return tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
+
+
+def mesh_of(types: Iterable[Any]) -> AbstractMesh:
+    """The mesh of those types that have one, or else the empty mesh."""
+    return max((t.sharding.mesh for t in types), key=lambda mesh: len(mesh.axis_names))
+
+
+def splits(mesh: AbstractMesh, names: MeshAxes) -> bool:
+    """Whether any of these axes has more than one device."""
+    return any(mesh.shape[name] > 1 for name in names)
 
 
 def _mesh_axes(spec: PartitionSpec, axis: int) -> MeshAxes:
@@ -32,18 +42,23 @@ class Layout:
 
     @classmethod
     def following(
-        cls, operands: Sequence[Any], usable: Callable[[int, MeshAxes], bool] = lambda *_: True
+        cls,
+        operands: Sequence[Any],
+        usable: Callable[[int, MeshAxes], bool] = lambda *_: True,
+        joined: int = 1,
     ) -> "Layout":
         """Shards each axis as the first operand that spans it does, where that is `usable`.
 
-        The earlier operand keeps a mesh axis that two of them claim. That is what gathers a
-        parameter that is sharded over the same devices as the batch.
+        The first `joined` operands count as one, which is sharded wherever any of them is. The
+        earlier operand keeps a mesh axis that two of them claim. That is what gathers a parameter
+        that is sharded over the same devices as the batch.
         """
         full = full_shape([operand.shape for operand in operands])
         chosen: dict[int, MeshAxes] = {}
-        for operand in operands:
+        for index, operand in enumerate(operands):
             for axis, size in enumerate(operand.shape):
-                if axis not in chosen and size == full[axis]:
+                undecided = not chosen.get(axis) if index < joined else axis not in chosen
+                if undecided and size == full[axis]:
                     taken = {name for names in chosen.values() for name in names}
                     own = _mesh_axes(operand.sharding.spec, axis)
                     free = tuple(name for name in own if name not in taken)
@@ -66,30 +81,3 @@ def broadcast_like(array: jax.Array, main: jax.Array, frame: Frame, dims: Dims) 
     if mesh.explicit_axes:
         sharding = NamedSharding(mesh, Layout.following(types).spec(shape))
     return jax.lax.broadcast_in_dim(array, shape, range(array.ndim), out_sharding=sharding)
-
-
-def align(
-    frame: Frame, whole: Dims, main: str, operands: Mapping[str, jax.Array]
-) -> dict[str, jax.Array]:
-    """Makes every operand follow `main` across the mesh.
-
-    This runs outside the `custom_vjp`, so JAX transposes it: that is what sums the gradient of a
-    replicated parameter inside `shard_map`, and gives each gradient its argument's sharding.
-    """
-    types = {name: jax.typeof(array) for name, array in operands.items()}
-    aligned = dict(operands)
-
-    meshes = [t.sharding.mesh for t in types.values() if t.sharding.mesh.explicit_axes]
-    if meshes:
-        layout = Layout.following(
-            [types[main], *types.values()], lambda axis, _: frame.roles[axis] not in whole
-        )
-        for name, array in aligned.items():
-            aligned[name] = jax.reshard(array, NamedSharding(meshes[0], layout.spec(array.shape)))
-
-    varying = {name: t.manual_axis_type.varying for name, t in types.items()}
-    anywhere = frozenset().union(*varying.values())
-    for name, array in aligned.items():
-        if missing := tuple(sorted(anywhere - varying[name])):
-            aligned[name] = jax.lax.pcast(array, missing, to="varying")
-    return aligned

@@ -24,8 +24,10 @@ from jax_norms._src.losses.softmax import (
     STATISTICS,
     LossOptions,
     capped,
+    finite_if_weightless,
     log_sum_and_gap,
     loss_from,
+    with_weight,
 )
 
 
@@ -89,7 +91,7 @@ def _gradient_reference(
 
 MEASURE = Kernel(
     "class_shard_statistics",
-    operands={name: dims for name, dims in OPERANDS.items() if name != "d_loss"},
+    operands={name: OPERANDS[name] for name in ("logits", "labels", "selected")},
     results=dict.fromkeys((*STATISTICS, "spread"), PER_ROW),
     whole=(CLASSES,),
     reference=_measure_reference,
@@ -126,9 +128,10 @@ class ClassShard:
             results = self._merged(measured, (own["labels"] >= 0) & (own["labels"] < count))
             valid = (labels >= 0) & (labels < self.options.classes)
             results["picked"] = jnp.where(valid, results["picked"], jnp.nan)
-            results["loss"] = _if_selected(own.get("selected"), loss_from(self.options, results))
+            loss = _if_selected(own.get("selected"), loss_from(self.options, results))
+            results["loss"] = finite_if_weightless(own, loss)
         if "d_logits" in wanted:
-            results |= self._run(GRADIENT, own | results)
+            results |= self._run(GRADIENT, with_weight(own) | results)
         return {name: results[name] for name in wanted}
 
     def _run(self, kernel: Kernel, operands: Arrays) -> Arrays:

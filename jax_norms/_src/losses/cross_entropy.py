@@ -44,8 +44,10 @@ def cross_entropy(
       labels: Integers, in the shape of `logits` without `axis`. One that is out of range in a
         selected row makes that row's loss and gradient NaN.
       axis: The axis of the classes.
-      mask: Shaped like `labels`. Rows where it is zero are excluded.
-      weights: Shaped like `labels`. Multiplies each row's loss.
+      mask: Shaped like `labels`, or of its rank and broadcasting to it, like `[B, 1]`. Rows where
+        it is zero are excluded.
+      weights: Shaped by the same rule. Multiplies each row's loss. A row of weight 0 adds exactly
+        0, whatever it holds.
       ignore_index: Rows with this label are excluded.
       reduction: `"mean"`, `"sum"` or `"none"`.
       denominator: The scalar that `"mean"` divides by, which may be traced. By default, the sum
@@ -84,7 +86,7 @@ def masked_cross_entropy(
     Args:
       logits: A floating array with the classes on its last axis.
       labels: Integers, in the shape of `logits` without that axis.
-      mask: Shaped like `labels`.
+      mask: Shaped like `labels`, or of its rank and broadcasting to it.
       valid_count: What to divide by in place of the number of selected rows. A Python or NumPy
         number must be from 1 to the number of rows; a JAX array is used as it is.
       implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
@@ -132,10 +134,8 @@ def _apply(
     implementation: Implementation,
 ) -> jax.Array:
     frame = Frame.around(logits.ndim, [axis], CLASSES)
-    selected, factor = targets.weigh(compute_dtype(logits.dtype))
-    operands = {"logits": logits, "labels": jnp.expand_dims(targets.labels, axis)}
-    if selected is not None:
-        operands["selected"] = jnp.expand_dims(selected, axis)
+    per_row, factor = targets.weigh(compute_dtype(logits.dtype))
+    operands = {"logits": logits, **{n: jnp.expand_dims(x, axis) for n, x in per_row.items()}}
     if targets.reduction == "none":
         losses = CROSS_ENTROPY(frame, options, implementation, **operands)["loss"]
         return factor * losses.squeeze(axis)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.frame import GROUPS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Shortcut
-from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.core.op import Op, nan_where, pull_back
 from jax_norms._src.core.sharding import MeshAxes
 from jax_norms._src.losses.class_shard import ClassShard
 from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward, launch_total
@@ -19,7 +19,9 @@ from jax_norms._src.losses.softmax import (
     STATISTICS,
     LossOptions,
     capped,
+    excludes_rows,
     loss_from,
+    narrowed,
 )
 
 
@@ -29,8 +31,12 @@ def _row_losses(
     logits: jax.Array,
     labels: jax.Array,
     selected: jax.Array | None = None,
+    weightless: jax.Array | None = None,
 ) -> Arrays:
     (axis,) = frame.axes(CLASSES)
+    if weightless is not None:
+        trial = _row_losses(frame, options, jax.lax.stop_gradient(logits), labels, selected)
+        selected = narrowed(selected, ~weightless | jnp.isfinite(trial["loss"]))
     if selected is not None:
         logits, labels = jnp.where(selected, logits, 0), jnp.where(selected, labels, 0)
     z = capped(options, logits)
@@ -47,7 +53,7 @@ def _row_losses(
     loss = loss_from(options, statistics | {"spread": spread})
     # As a factor, NaN reaches the row's gradient too.
     valid = (labels >= 0) & (labels < options.classes) & jnp.isfinite(highest)
-    loss *= jnp.where(valid, jnp.ones_like(loss), jnp.nan)
+    loss *= nan_where(~valid, loss.dtype)
     if selected is not None:
         loss = jnp.where(selected, loss, 0)
     return {"loss": loss, **statistics}
@@ -69,10 +75,11 @@ def _backward_reference(
     labels: jax.Array,
     d_loss: jax.Array,
     selected: jax.Array | None = None,
+    weightless: jax.Array | None = None,
     **_statistics: jax.Array,  # Computed again, so that higher derivatives see through them.
 ) -> Arrays:
     def losses(logits: jax.Array) -> jax.Array:
-        return _row_losses(frame, options, logits, labels, selected)["loss"]
+        return _row_losses(frame, options, logits, labels, selected, weightless)["loss"]
 
     return pull_back(losses, d_loss, logits=logits)
 
@@ -115,7 +122,7 @@ def total_in_steps(
     """The sum of the rows' losses, times a `d_loss` for each or one `factor` for all."""
     factor = operands.pop("d_loss" if "d_loss" in operands else "factor")
     total = CROSS_ENTROPY.total(
-        frame, options, implementation, factor, keeps_zeros="selected" in operands, **operands
+        frame, options, implementation, factor, keeps_zeros=excludes_rows(operands), **operands
     )
     return {"total": jax.lax.broadcast_to_rank(total, factor.ndim)}
 

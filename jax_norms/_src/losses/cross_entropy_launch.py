@@ -6,8 +6,9 @@ import jax
 
 from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.kernel import Arrays, Types
-from jax_norms._src.losses.softmax import OPERANDS, STATISTICS, LossOptions
+from jax_norms._src.losses.softmax import STATISTICS, LossOptions, finite_if_weightless, with_weight
 
+_BUFFERS = ("logits", "labels", "selected", "d_loss")
 _FEW_CLASSES = 64
 # A position gets at most part of a block, so very many classes at a few leave most of the GPU idle.
 _MANY_CLASSES, _FEW_POSITIONS = 2**11, 2**10
@@ -55,23 +56,22 @@ def _call(
 
 
 def launch_forward(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    return _call(
+    results = _call(
         "jax_norms_cross_entropy_forward_v1",
-        [operands.get(name) for name in OPERANDS],
+        [operands.get(name) for name in _BUFFERS],
         {name: types.get(name) for name in ("d_logits", "loss", *STATISTICS, "spread")},
         options,
     )
+    if "loss" in results:
+        results["loss"] = finite_if_weightless(operands, results["loss"])
+    return results
 
 
 def launch_backward(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    return _call(
-        "jax_norms_cross_entropy_backward_v1",
-        [operands.get(name) for name in (*OPERANDS, *STATISTICS)],
-        types,
-        options,
-    )
+    arrays = list(map(with_weight(operands).get, (*_BUFFERS, *STATISTICS)))
+    return _call("jax_norms_cross_entropy_backward_v1", arrays, types, options)
 
 
 def launch_total(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    arrays = [operands.get(name) for name in (*OPERANDS, "factor")]
+    arrays = list(map(with_weight(operands).get, (*_BUFFERS, "factor")))
     return call_target("jax_norms_cross_entropy_total_v1", arrays, types, **options.attributes)

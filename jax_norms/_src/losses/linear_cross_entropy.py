@@ -6,12 +6,11 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_norms._src.core import sharding
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.core.op import present
 from jax_norms._src.core.primitive import warn_once
+from jax_norms._src.core.sharding import mesh_of, splits
 from jax_norms._src.losses.cross_entropy import checked_options
 from jax_norms._src.losses.linear_cross_entropy_kernels import (
     HOLDS_ALL_LOGITS,
@@ -20,7 +19,7 @@ from jax_norms._src.losses.linear_cross_entropy_kernels import (
     LinearOptions,
     losses_in_plain_jax,
 )
-from jax_norms._src.losses.softmax import CLASSES
+from jax_norms._src.losses.softmax import CLASSES, excludes_rows, narrowed
 from jax_norms._src.losses.targets import Reduction, Targets
 
 
@@ -94,7 +93,8 @@ def _check_precision(check: Arguments, precision: jax.lax.PrecisionLike) -> None
 
 def _chunks_in_plain_jax(hidden: jax.Array, kernel: jax.Array) -> bool:
     """Whether `implementation="xla"` can form chunks. If not, it warns."""
-    if jax.typeof(hidden).sharding.mesh.explicit_axes:
+    mesh = mesh_of(map(jax.typeof, (hidden, kernel)))
+    if splits(mesh, mesh.explicit_axes):
         problem = "implementation='xla' cannot form chunks on explicit mesh axes"
     elif not all(isinstance(size, int) for size in (*hidden.shape, *kernel.shape)):
         problem = "chunks need static shapes, and this export has symbolic ones"
@@ -114,13 +114,12 @@ def _apply(
     implementation: Implementation,
 ) -> jax.Array:
     rows = hidden.shape[:-1]
-    selected, factor = targets.weigh(compute_dtype(hidden.dtype))
-    per_token = present({"labels": targets.labels, "selected": selected})
+    per_token, factor = targets.weigh(compute_dtype(hidden.dtype))
+    if "weightless" in per_token:  # Or junk would reach the kernel's gradient, times a zero.
+        usable = ~per_token["weightless"] | jnp.isfinite(hidden).all(-1)
+        per_token["selected"] = narrowed(per_token.get("selected"), usable)
     if implementation == "xla" and _chunks_in_plain_jax(hidden, kernel):
-        tokens = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[len(rows) :]), per_token | {"hidden": hidden}
-        )
-        losses = factor * losses_in_plain_jax(options, kernel, bias, tokens).reshape(rows)
+        losses = factor * losses_in_plain_jax(options, hidden, kernel, bias, per_token)
         return losses if targets.reduction == "none" else jnp.sum(losses)
 
     frame = Frame((*[ROWS] * len(rows), WIDTH, CLASSES))
@@ -130,8 +129,6 @@ def _apply(
         "bias": None if bias is None else jax.lax.broadcast_to_rank(bias, hidden.ndim + 1),
         **{name: x[..., None, None] for name, x in per_token.items()},
     }
-    if implementation == "xla":  # JAX refuses a product whose contracted axis is sharded.
-        operands = sharding.align(frame, (WIDTH,), "hidden", present(operands))
     if targets.reduction == "none":
         return (
             factor
@@ -139,5 +136,5 @@ def _apply(
         )
     factor = factor[..., None, None]
     return LINEAR_CROSS_ENTROPY.total(
-        frame, options, implementation, factor, keeps_zeros=selected is not None, **operands
+        frame, options, implementation, factor, keeps_zeros=excludes_rows(per_token), **operands
     )

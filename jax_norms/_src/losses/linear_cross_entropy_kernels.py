@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.frame import GROUPS, ROWS, Frame
@@ -14,10 +15,10 @@ from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.partitioning import summed
 from jax_norms._src.core.primitive import bind
-from jax_norms._src.core.sharding import MeshAxes
+from jax_norms._src.core.sharding import Layout, MeshAxes, mesh_of
 from jax_norms._src.losses.class_shard import ClassShard
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY
-from jax_norms._src.losses.softmax import CLASSES, LossOptions
+from jax_norms._src.losses.softmax import CLASSES, TARGETS, LossOptions
 
 WIDTH = "width"
 HOLDS_ALL_LOGITS = "linear_cross_entropy is using plain XLA, and holds all the logits at once"
@@ -28,7 +29,7 @@ _INPUTS = {
     "kernel": (GROUPS, WIDTH, CLASSES),
     "bias": (GROUPS, CLASSES),
 }
-_OPERANDS = {**_INPUTS, **dict.fromkeys(("labels", "selected", "d_loss"), _PER_TOKEN)}
+_OPERANDS = {**_INPUTS, **dict.fromkeys((*TARGETS, "d_loss"), _PER_TOKEN)}
 _GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}
 _CHUNK_FRAME = Frame((ROWS, CLASSES))
 
@@ -147,10 +148,33 @@ def _chunk_operands(
 
 
 def losses_in_plain_jax(
-    options: LinearOptions, kernel: jax.Array, bias: jax.Array | None, tokens: Arrays
+    options: LinearOptions,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    targets: Arrays,
 ) -> jax.Array:
     """Each token's loss, for `implementation="xla"`. Its gradient computes the logits again."""
-    compute = compute_dtype(tokens["hidden"].dtype)
+    arrays = hidden, kernel, bias, targets
+    mesh = mesh_of(map(jax.typeof, jax.tree.leaves(arrays)))
+    if not mesh.explicit_axes:
+        return _chunked_losses(options, *arrays)
+    # These axes have one device each, but JAX still refuses to cut them into chunks.
+    losses = _chunked_losses(options, *jax.reshard(arrays, NamedSharding(mesh, PartitionSpec())))
+    rows = Layout.following([jax.typeof(x) for x in (hidden.sum(-1), *targets.values())], joined=2)
+    return jax.reshard(losses, NamedSharding(mesh, rows.spec(losses.shape)))
+
+
+def _chunked_losses(
+    options: LinearOptions,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    targets: Arrays,
+) -> jax.Array:
+    tokens = {name: x.ravel() for name, x in targets.items()}
+    tokens["hidden"] = hidden.reshape(-1, hidden.shape[-1])
+    compute = compute_dtype(hidden.dtype)
     kernel = kernel.astype(compute)  # The scan adds up its gradient in this dtype.
     bias = None if bias is None else bias.astype(compute)[None]
 
@@ -159,7 +183,7 @@ def losses_in_plain_jax(
         operands = _chunk_operands(options, chunk, kernel, bias)[1]
         return None, CROSS_ENTROPY(_CHUNK_FRAME, options.loss, "xla", **operands)
 
-    return _over_chunks(options, step, None, tokens)[1]["loss"][:, 0]
+    return _over_chunks(options, step, None, tokens)[1]["loss"].reshape(hidden.shape[:-1])
 
 
 def _chunk_results(options: LinearOptions, operands: Arrays, wanted: Collection[str]) -> Arrays:
@@ -249,4 +273,5 @@ LINEAR_CROSS_ENTROPY = Op(
     forward=_kernel("linear_cross_entropy_forward", {"loss": _PER_TOKEN, **_GRADIENTS}),
     backward=_kernel("linear_cross_entropy_backward", _GRADIENTS),
     outputs=("loss",),
+    plain_whole=(WIDTH,),
 )

@@ -57,7 +57,7 @@ def _from_probability(p: jax.Array, t: jax.Array) -> jax.Array:
 
 def _from_logit(x: jax.Array, t: jax.Array) -> jax.Array:
     size, against = jnp.where(x > 0, x, -x), jnp.where(x > 0, 1 - t, t)
-    left_out = (against == 0) & jnp.isinf(x)
+    left_out = (against == 0) & ~jnp.isfinite(x)
     return jnp.log1p(jnp.exp(-size)) + against * jnp.where(left_out, 0, size)
 
 

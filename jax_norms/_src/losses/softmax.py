@@ -14,7 +14,9 @@ CLASSES = "classes"
 
 LOGITS = (GROUPS, ROWS, CLASSES, INNER)
 PER_ROW = (GROUPS, ROWS, INNER)
-OPERANDS = {"logits": LOGITS, **dict.fromkeys(("labels", "selected", "d_loss"), PER_ROW)}
+# A `weightless` row's loss is only the gradient of its weight. It is excluded if it has none.
+TARGETS = ("labels", "selected", "weightless")
+OPERANDS = {"logits": LOGITS, **dict.fromkeys((*TARGETS, "d_loss"), PER_ROW)}
 STATISTICS = ("peak", "others", "picked")  # See SoftmaxStatistics in cross_entropy.h.
 
 
@@ -35,6 +37,28 @@ class LossOptions:
             "z_loss": self.z_loss,
             "softcap": self.softcap or 0.0,
         }
+
+
+def excludes_rows(operands: Arrays) -> bool:
+    return "selected" in operands or "weightless" in operands
+
+
+def narrowed(selected: jax.Array | None, to: jax.Array) -> jax.Array:
+    return to if selected is None else selected & to
+
+
+def with_weight(operands: Arrays) -> Arrays:
+    """The operands of a gradient or a sum, to which weightless rows add nothing."""
+    rest = dict(operands)
+    if (weightless := rest.pop("weightless", None)) is not None:
+        rest["selected"] = narrowed(rest.get("selected"), ~weightless)
+    return rest
+
+
+def finite_if_weightless(operands: Arrays, loss: jax.Array) -> jax.Array:
+    if "weightless" not in operands:
+        return loss
+    return jnp.where(operands["weightless"] & ~jnp.isfinite(loss), 0, loss)
 
 
 def capped(options: LossOptions, logits: jax.Array) -> jax.Array:

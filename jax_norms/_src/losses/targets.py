@@ -9,18 +9,27 @@ import numpy as np
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike
 from jax_norms._src.core.frame import Shape
+from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.core.op import present
+from jax_norms._src.losses.softmax import narrowed
 
 Reduction = Literal["mean", "sum", "none"]
 REDUCTIONS = ("mean", "sum", "none")
+
+_ONE_HOT = (
+    "Labels are the indices of classes: pass the argmax of one-hot labels, "
+    "and use optax.softmax_cross_entropy for probabilities"
+)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """Arrays with one entry a row. `selected` is None if every row is."""
+    """Arrays with one entry a row, or that broadcast to that."""
 
     labels: jax.Array
-    selected: jax.Array | None
+    mask: jax.Array | None
+    kept: jax.Array | None  # Whether the label differs from `ignore_index`.
     weights: jax.Array | None
     denominator: jax.Array | None
     reduction: Reduction = dataclasses.field(metadata={"static": True})
@@ -37,26 +46,18 @@ class Targets:
         reduction: Reduction,
         denominator: ArrayLike | None,
     ) -> "Targets":
-        def per_row(name: str, value: ArrayLike) -> Any:
+        def per_row(name: str, value: ArrayLike | None) -> Any:
+            if value is None:
+                return None
             array = check.exact_array(name, value)
-            check.shaped(name, array, rows, "one entry for each row")
+            check.broadcasting(name, array, rows, "one entry for each row")
             return array
 
         reduction = check.choice("reduction", reduction, REDUCTIONS)
-        exact_labels = per_row("labels", labels)
-        if isinstance(labels, list | tuple) and exact_labels.size == 0:
-            exact_labels = exact_labels.astype(np.int32)
-        if not jnp.issubdtype(exact_labels.dtype, jnp.integer):
-            raise check.wrong_type("labels", "have an integer dtype", exact_labels.dtype)
-
-        selected = None if mask is None else per_row("mask", mask).astype(bool)
+        exact_labels = _checked_labels(check, labels, rows)
         if ignore_index is not None:
-            ignored = check.integer("ignore_index", ignore_index)
-            limits = jnp.iinfo(exact_labels.dtype)
-            if limits.min <= ignored <= limits.max:  # Or no label can equal it.
-                kept = exact_labels != np.asarray(ignored, exact_labels.dtype)
-                selected = kept if selected is None else selected & kept
-
+            ignore_index = check.integer("ignore_index", ignore_index)
+        exact_mask, exact_weights = per_row("mask", mask), per_row("weights", weights)
         if denominator is not None:
             if reduction != "mean":
                 raise check.wrong_value(
@@ -64,32 +65,61 @@ class Targets:
                 )
             denominator = check.exact_array("denominator", denominator)
             check.shaped("denominator", denominator, (), "a scalar")
+        narrow = _narrow if isinstance(exact_labels, np.ndarray) else _narrow_on_device
+        narrow_labels, kept = narrow(exact_labels, ignore_index)
         return cls(
-            _as_int32(exact_labels),
-            selected,
-            None if weights is None else _on_device(per_row("weights", weights)),
+            jnp.asarray(narrow_labels),
+            None if mask is None else jnp.asarray(exact_mask.astype(bool)),
+            None if kept is None else jnp.asarray(kept),
+            None if weights is None else _on_device(exact_weights),
             None if denominator is None else _on_device(denominator),
             reduction,
         )
 
-    def weigh(self, dtype: np.dtype) -> tuple[jax.Array | None, jax.Array]:
-        """The rows to read, and what each one's loss is multiplied by before any sum."""
-        selected = self.selected
-        factor = jnp.ones((), dtype) if self.weights is None else self.weights.astype(dtype)
-        if selected is not None and self.weights is not None:
-            factor = jnp.where(selected, factor, 0)
-        if self.reduction != "mean":
-            return selected, factor
+    def weigh(self, dtype: np.dtype) -> tuple[Arrays, jax.Array]:
+        """The operands with an entry a row, and what each row's loss is multiplied by."""
+        selected = self.kept
+        if self.mask is not None:
+            selected = narrowed(selected, self._for_each_row(self.mask))
+        factor, weightless = jnp.ones((), dtype), None
+        if self.weights is not None:
+            factor = self._for_each_row(self.weights).astype(dtype)
+            factor = factor if selected is None else jnp.where(selected, factor, 0)
+            weightless = factor == 0
 
-        if self.denominator is None and self.weights is None:
+        if self.reduction == "mean" and self.denominator is None and self.weights is None:
             count = self.labels.size if selected is None else jnp.sum(selected)
-            return selected, reciprocal_count(count, dtype)
-        divisor = jnp.sum(factor) if self.denominator is None else self.denominator.astype(dtype)
-        # A zero divisor excludes every row, so that the loss is 0 even if they hold NaN.
-        usable = divisor != 0
-        everything = jnp.ones_like(self.labels, bool)
-        selected = (everything if selected is None else selected) & usable
-        return selected, jnp.where(usable, factor, 0) / jnp.where(usable, divisor, 1)
+            factor = reciprocal_count(count, dtype)
+        elif self.reduction == "mean":
+            divisor = jnp.sum(factor) if self.denominator is None else self.denominator
+            # A zero divisor excludes every row, so that the loss is 0 even if they hold NaN.
+            usable = divisor.astype(dtype) != 0
+            selected = narrowed(selected, self._for_each_row(usable))
+            factor = jnp.where(usable, factor, 0) / jnp.where(usable, divisor.astype(dtype), 1)
+        return present(
+            {"labels": self.labels, "selected": selected, "weightless": weightless}
+        ), factor
+
+    def _for_each_row(self, array: jax.Array) -> jax.Array:
+        if array.shape == self.labels.shape:
+            return array
+        # Unlike `broadcast_to`, this shards the new entries as the labels are.
+        return array * jnp.ones_like(self.labels, array.dtype)
+
+
+def _checked_labels(check: Arguments, labels: ArrayLike, rows: Shape) -> Any:
+    exact = check.exact_array("labels", labels)
+    if isinstance(labels, list | tuple) and exact.size == 0:
+        exact = exact.astype(np.int32)
+    # Many libraries take these, so say what to do with them.
+    advice = f". {_ONE_HOT}" if exact.ndim == len(rows) + 1 and exact.shape[-1] != 1 else ""
+    if not jnp.issubdtype(exact.dtype, jnp.integer):
+        got = f"{exact.dtype} of shape {exact.shape}{advice}"
+        raise check.wrong_type("labels", "have an integer dtype", got)
+    if exact.shape != rows:
+        need = f"have shape {rows} (one entry for each row)"
+        raise check.wrong_value("labels", need, f"{exact.shape}{advice}")
+    return exact
 
 
 def reciprocal_count(count: Any, dtype: np.dtype) -> jax.Array:
@@ -102,10 +132,17 @@ def _on_device(array: Any) -> jax.Array:
     return jnp.asarray(array.astype(np.float64) if isinstance(array, np.ndarray) else array)
 
 
-def _as_int32(labels: Any) -> jax.Array:
-    """Labels that do not fit become negative, and so stay invalid."""
+def _narrow(labels: Any, ignore_index: int | None) -> tuple[Any, Any]:
+    """The labels as int32, and which to keep. Those that do not fit become -1, and stay invalid."""
+    kept, limits = None, jnp.iinfo(labels.dtype)
+    if ignore_index is not None and limits.min <= ignore_index <= limits.max:
+        kept = labels != np.asarray(ignore_index, labels.dtype)
     if labels.dtype.itemsize <= 4:
-        return jnp.asarray(labels.astype(np.int32))
+        return labels.astype(np.int32), kept
     where: Any = np.where if isinstance(labels, np.ndarray) else jnp.where
     fits = (labels >= 0) & (labels <= np.iinfo(np.int32).max)
-    return jnp.asarray(where(fits, labels.astype(np.int32), -1))
+    return where(fits, labels.astype(np.int32), -1), kept
+
+
+# Its constants are then part of a program, and not transfers from the host.
+_narrow_on_device = jax.jit(_narrow, static_argnums=1, inline=True)

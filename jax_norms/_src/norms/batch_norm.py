@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
+from jax_norms._src.core.markers import function_of
 from jax_norms._src.core.op import with_rules
 from jax_norms._src.core.primitive import bind
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
@@ -141,7 +142,10 @@ def _train(
         operands["x"] = operands["x"].astype(compute_dtype(operands["x"].dtype))
     if axis_name is None and implementation != "xla":
         moments = TRAIN(frame, options, implementation, **operands)
-        y = moments["y"]
+        y = moments.pop("y")
+        moments = function_of(
+            moments, functools.partial(_moments, frame, implementation), operands["x"]
+        )
     else:
         # A collective must stay outside any custom_vjp: vmap's name is unbound in a backward rule.
         moments = _moments(frame, implementation, operands["x"])

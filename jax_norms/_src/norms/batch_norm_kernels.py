@@ -50,7 +50,8 @@ def as_operands(moments: Arrays) -> Arrays:
 
 def merge_moments(moments: Arrays, axis_name: Hashable) -> Arrays:
     """The moments of equal parts of a batch that lie along a named axis, as one."""
-    pivot = as_pivot(jax.lax.pmean(moments["pivot"], axis_name))
+    # Any part's pivot is near enough, and unlike their mean is exact for constant data.
+    pivot = jax.lax.pmax(jax.lax.stop_gradient(moments["pivot"]), axis_name)
     distance = (moments["pivot"] - pivot) + moments["offset"]
     offset = jax.lax.pmean(distance, axis_name)
     var = jax.lax.pmean(moments["var"] + jnp.square(distance - offset), axis_name)
@@ -62,7 +63,7 @@ def _moments_reference(frame: Frame, _: None, x: jax.Array) -> Arrays:
         return jnp.sum(values, frame.axes(ROWS, INNER), keepdims=True) / batch_count(frame, x)
 
     wide = x.astype(compute_dtype(x.dtype))
-    pivot = as_pivot(mean(wide))
+    pivot = as_pivot(mean(wide), wide, frame.axes(ROWS, INNER))
     offset = mean(wide - pivot)
     return {"pivot": pivot, "offset": offset, "var": mean(jnp.square((wide - pivot) - offset))}
 

@@ -73,7 +73,6 @@ TRAIN = Op(
         whole=(),
         reference=_forward_steps,
         launch=_launch_forward,
-        from_main=tuple(MOMENTS.results),
     ),
     backward=Shortcut(
         "batch_training_backward",

@@ -107,7 +107,10 @@ class _Options:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {"set_channels": self.set_channels, **self.affine.attributes}
+        # A program on several devices may run collectives while a kernel does.
+        several = jax.sharding.get_abstract_mesh().size > 1
+        flags = {"beside_collectives": True} if several else {}
+        return {"set_channels": self.set_channels, **self.affine.attributes, **flags}
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 5))
@@ -189,4 +192,5 @@ _GROUP_NORM = Op(
         launch=_launch_backward,
     ),
     outputs=("y",),
+    plain_whole=(CHANNELS,),
 )

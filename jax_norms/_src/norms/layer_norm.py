@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_norms._src.core import sharding
-from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.arguments import Arguments, ArrayLike, broadcasts, compute_dtype
 from jax_norms._src.core.frame import GROUPS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
+from jax_norms._src.core.markers import function_of
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
 from jax_norms._src.norms.channels import checked_vectors
 from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions, rounded_sum
@@ -189,9 +190,7 @@ def _checked_parameter(
 ) -> jax.Array:
     parameter = check.real(name, value)
     plain = tuple(x.shape[axis] for axis in axes)
-    sizes = zip(parameter.shape, x.shape, strict=False)
-    broadcasts = parameter.ndim == x.ndim and all(size in (1, full) for size, full in sizes)
-    if parameter.shape != plain and not broadcasts:
+    if parameter.shape != plain and not broadcasts(parameter.shape, x.shape):
         need = f"have shape {plain}, or have rank {x.ndim} and broadcast to x's shape {x.shape}"
         raise check.wrong_value(name, need, parameter.shape)
     return parameter
@@ -235,4 +234,6 @@ def _apply(
     input_dtypes = (x.dtype,) if residual is None else (x.dtype, residual.dtype)
     options = NormOptions(centered, epsilon, affine, input_dtypes)
     results = NORM(frame, options, implementation, x=x, residual=residual, **parameters)
+    if residual is not None and implementation != "xla":
+        results["total"] = function_of(results["total"], rounded_sum, x, residual)
     return summed | results | {"y": results["y"].astype(dtype)}

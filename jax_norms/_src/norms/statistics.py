@@ -13,19 +13,24 @@ would cost more than the spread of the data.
 """
 
 
-def as_pivot(mean: jax.Array) -> jax.Array:
-    """A constant near `mean` that has the same value wherever it is used.
+def as_pivot(mean: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A constant near the `mean` of `x`, with the same value wherever it is used.
 
     Dropping a bit forces a rounding. Otherwise XLA may fuse the mean's last product into one
-    subtraction and not into another.
+    subtraction and not into another. The pivot of constant data is exact: if that is huge, an
+    error of one ulp would pass for a deviation.
     """
+    mean, x = jax.lax.stop_gradient((mean, x))
     info = jnp.finfo(mean.dtype)
-    return jax.lax.reduce_precision(jax.lax.stop_gradient(mean), info.nexp, info.nmant - 1)
+    rounded = jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1)
+    lowest = jnp.min(x, axes, keepdims=True, initial=info.max)
+    highest = jnp.max(x, axes, keepdims=True, initial=info.min)
+    return jnp.where(lowest == highest, highest, rounded)
 
 
 def center(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, Arrays]:
     """`x` less its mean, and the two parts of that mean."""
-    pivot = as_pivot(jnp.mean(x, axes, keepdims=True))
+    pivot = as_pivot(jnp.mean(x, axes, keepdims=True), x, axes)
     shifted = x - pivot
     offset = jnp.mean(shifted, axes, keepdims=True)
     return shifted - offset, {"pivot": pivot, "offset": offset}

@@ -1,0 +1,138 @@
+"""Lays an op's operands out across the mesh as its kernels need them, and its results as JAX would.
+
+All of it runs outside the `custom_vjp`, so JAX transposes it. That is what sums the gradient of a
+replicated parameter inside `shard_map`, and gives each gradient its argument's sharding.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jax_norms._src.core.frame import BATCH, GROUPS, ROWS, Dims, Frame
+from jax_norms._src.core.kernel import Arrays, Kernel
+from jax_norms._src.core.sharding import Layout, MeshAxes, broadcast_like, mesh_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Aligned:
+    """What to bind a kernel to. The frame may have more axes than the caller's."""
+
+    frame: Frame
+    operands: Arrays
+    _mesh: AbstractMesh | None = None
+    _given: Layout | None = None
+    _origins: tuple[int, ...] = ()  # For each axis of the frame, that of the caller's.
+
+    def restore(self, results: Arrays) -> Arrays:
+        """The results in the caller's frame, sharded as the data was."""
+        return {name: self._restore(result) for name, result in results.items()}
+
+    def _restore(self, result: jax.Array) -> jax.Array:
+        if self._mesh is None or self._given is None:
+            return result
+        shape = [1] * len(self._given.full)
+        for origin, size in zip(self._origins, result.shape, strict=True):
+            shape[origin] *= size
+        sharding = NamedSharding(self._mesh, self._given.spec(tuple(shape)))
+        if result.ndim > len(shape):
+            return jax.lax.reshape(result, shape, out_sharding=sharding)
+        return jax.reshard(result, sharding)
+
+
+def align(
+    kernel: Kernel, frame: Frame, whole: Dims, operands: Arrays, plain: bool = False
+) -> Aligned:
+    """Makes every operand follow the data, and gathers the axes whose role is in `whole`.
+
+    Inside `shard_map` they also come to vary alike, unless they are for `plain` JAX.
+    """
+    aligned = Aligned(frame, {name: operands[name] for name in kernel.operands if name in operands})
+    mesh = mesh_of(map(jax.typeof, operands.values()))
+    if mesh.explicit_axes:
+        aligned = _on_explicit_axes(kernel, frame, whole, aligned.operands, mesh)
+    if plain:
+        return aligned
+    return dataclasses.replace(aligned, operands=_varying_alike(aligned.operands))
+
+
+def _on_explicit_axes(
+    kernel: Kernel, frame: Frame, whole: Dims, operands: Arrays, mesh: AbstractMesh
+) -> Aligned:
+    types = {name: jax.typeof(array) for name, array in operands.items()}
+    data = [t for name, t in types.items() if ROWS in kernel.operands[name]]
+    follow = functools.partial(Layout.following, [*data, *types.values()], joined=len(data))
+    given = follow()
+    # On an axis of size 1, nothing tells the arrays that span it from those that do not.
+    layout = follow(lambda axis, _: frame.roles[axis] not in whole and given.full[axis] != 1)
+
+    # A parameter stays `reduced` over the batch's devices, unless a result has to sum over those.
+    separable = all(ROWS in kernel.results[n] for n in kernel.results if not n.startswith("d_"))
+    batch = {name for axis in frame.axes(*BATCH) for name in layout.mesh_axes[axis] if separable}
+    specs = {name: layout.spec(t.shape) for name, t in types.items()}
+    for name in (name for name in types if ROWS not in kernel.operands[name]):
+        specs[name] = specs[name].update(reduced=types[name].sharding.spec.reduced & batch)
+    operands = {n: jax.reshard(x, NamedSharding(mesh, specs[n])) for n, x in operands.items()}
+    origins = tuple(range(len(frame.roles)))
+    if any(spec.reduced for spec in specs.values()):
+        frame, operands, origins = _one_group_a_device(kernel, frame, mesh, layout, operands)
+    return Aligned(frame, operands, mesh, given, origins)
+
+
+def _one_group_a_device(
+    kernel: Kernel, frame: Frame, mesh: AbstractMesh, layout: Layout, operands: Arrays
+) -> tuple[Frame, Arrays, tuple[int, ...]]:
+    """Splits each sharded batch axis into an axis of groups for each mesh axis, and the rest.
+
+    A parameter marked `reduced` then gets a gradient for each device, and JAX's transpose of
+    broadcasting it leaves their sum to the caller.
+    """
+    axes: list[tuple[int, str, int, MeshAxes]] = []  # Origin, role, size and mesh axes.
+    for origin, (role, size) in enumerate(zip(frame.roles, layout.full, strict=True)):
+        names = layout.mesh_axes[origin]
+        if role in BATCH:
+            axes += [(origin, GROUPS, mesh.shape[name], (name,)) for name in names]
+            size, names = size // math.prod(mesh.shape[name] for name in names), ()
+        axes.append((origin, role, size, names))
+    origins, roles, sizes, mesh_axes = zip(*axes, strict=True)
+    split_frame, split_layout = Frame(roles), Layout(sizes, mesh_axes)
+
+    def split(array: jax.Array) -> jax.Array:
+        shape = tuple(
+            size if array.shape[origin] == layout.full[origin] else 1
+            for origin, size in zip(origins, sizes, strict=True)
+        )
+        reduced = jax.typeof(array).sharding.spec.reduced
+        if not reduced:
+            sharding = NamedSharding(mesh, split_layout.spec(shape))
+            return jax.lax.reshape(array, shape, out_sharding=sharding)
+        shape = tuple(
+            size if reduced.intersection(names) else own
+            for own, size, names in zip(shape, sizes, mesh_axes, strict=True)
+        )
+        last_parts = [i for i, origin in enumerate(origins) if origin not in origins[i + 1 :]]
+        sharding = NamedSharding(mesh, split_layout.spec(shape))
+        return jax.lax.broadcast_in_dim(array, shape, last_parts, out_sharding=sharding)
+
+    arrays = {name: split(array) for name, array in operands.items()}
+    main = arrays[kernel.main]
+    for name, array in arrays.items():
+        arrays[name] = broadcast_like(array, main, split_frame, kernel.operands[name])
+    return split_frame, arrays, origins
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of a `shard_map` along which any array of a pytree varies."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(t.manual_axis_type.varying for t in types))
+
+
+def _varying_alike(operands: Arrays) -> Arrays:
+    anywhere, alike = varying_axes(operands), dict(operands)
+    for name, array in operands.items():
+        if missing := tuple(sorted(anywhere - varying_axes(array))):
+            alike[name] = jax.lax.pcast(array, missing, to="varying")
+    return alike
