@@ -50,9 +50,8 @@ def _batch_function_of(
             return function(*arrays[count:]), [None] * count
         # All examples have the same results, and here the first one's can be sliced out.
         pairs = zip(arrays, result_axes, strict=False)
-        return [jax.lax.index_in_dim(x, 0, axis, keepdims=False) for x, axis in pairs], [
-            None
-        ] * count
+        firsts = [jax.lax.index_in_dim(x, 0, axis, keepdims=False) for x, axis in pairs]
+        return firsts, [None] * count
     return _function_of.bind(*arrays, function=function, count=count), result_axes
 
 

@@ -175,8 +175,8 @@ class Op:
 
         factor = jax.lax.broadcast_to_rank(factor, main.ndim)
         d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
-        given = present(operands | {"d_loss": d_loss})
-        aligned = align(self.forward, frame, self.forward.whole, given)
+        operands["d_loss"] = d_loss
+        aligned = align(self.forward, frame, self.forward.whole, present(operands))
         frame = aligned.frame
 
         def run(arrays: Arrays, gradients: Iterable[str]) -> tuple[jax.Array, Arrays]:

@@ -157,21 +157,11 @@ def losses_in_plain_jax(
     """Each token's loss, for `implementation="xla"`. Its gradient computes the logits again."""
     arrays = hidden, kernel, bias, targets
     mesh = mesh_of(map(jax.typeof, jax.tree.leaves(arrays)))
-    if not mesh.explicit_axes:
-        return _chunked_losses(options, *arrays)
-    # These axes have one device each, but JAX still refuses to cut them into chunks.
-    losses = _chunked_losses(options, *jax.reshard(arrays, NamedSharding(mesh, PartitionSpec())))
-    rows = Layout.following([jax.typeof(x) for x in (hidden.sum(-1), *targets.values())], joined=2)
-    return jax.reshard(losses, NamedSharding(mesh, rows.spec(losses.shape)))
-
-
-def _chunked_losses(
-    options: LinearOptions,
-    hidden: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array | None,
-    targets: Arrays,
-) -> jax.Array:
+    if mesh.explicit_axes:  # They have one device each, but JAX refuses to cut them into chunks.
+        rows = Layout.following(
+            list(map(jax.typeof, (hidden.sum(-1), *targets.values()))), joined=2
+        )
+        hidden, kernel, bias, targets = jax.reshard(arrays, NamedSharding(mesh, PartitionSpec()))
     tokens = {name: x.ravel() for name, x in targets.items()}
     tokens["hidden"] = hidden.reshape(-1, hidden.shape[-1])
     compute = compute_dtype(hidden.dtype)
@@ -183,7 +173,10 @@ def _chunked_losses(
         operands = _chunk_operands(options, chunk, kernel, bias)[1]
         return None, CROSS_ENTROPY(_CHUNK_FRAME, options.loss, "xla", **operands)
 
-    return _over_chunks(options, step, None, tokens)[1]["loss"].reshape(hidden.shape[:-1])
+    losses = _over_chunks(options, step, None, tokens)[1]["loss"].reshape(hidden.shape[:-1])
+    if mesh.explicit_axes:
+        return jax.reshard(losses, NamedSharding(mesh, rows.spec(losses.shape)))
+    return losses
 
 
 def _chunk_results(options: LinearOptions, operands: Arrays, wanted: Collection[str]) -> Arrays:
