@@ -23,7 +23,8 @@ from plain import TWINS
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 every_twin = pytest.mark.parametrize("name", TWINS)
-every_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("JAX_NORMS_EXAMPLES", 4))))
+SEEDS = int(os.environ.get("JAX_NORMS_EXAMPLES", 4))
+every_seed = pytest.mark.parametrize("seed", range(SEEDS))
 
 COUNT = 3  # Examples in a vmap, and steps in a scan.
 
@@ -139,11 +140,27 @@ def assert_same_values(got, program, plain):
 @every_seed
 @every_twin
 def test_a_random_composition(name, seed, through_primitives):
+    check_composition(name, seed, [with_vmap, with_grad], through_primitives)
+
+
+@pytest.mark.parametrize("seed", range(3 * SEEDS))
+@pytest.mark.parametrize("name", [name for name, twin in TWINS.items() if len(twin.results) > 1])
+def test_several_results_under_vmap_inside_grad(name, seed):
+    """Only in this order do the cotangents of mapped and unmapped results meet."""
+
+    def with_both(rng, program):
+        return differentiated(with_vmap(rng, program), (0, 1, 2))
+
+    with on_cpu():
+        check_composition(name, seed, [with_both], None)
+
+
+def check_composition(name, seed, required, implementation):
     rng, twin = random.Random(f"{name} {seed}"), TWINS[name]
     rows = (4, 3)[: rng.randint(twin.fewest_rows, 2)]
     program = using_some_results(rng, twin, twin.draw({"r": rows, "c": (8,), "w": (5,)}, seed))
-    program = composed(rng, program, [with_vmap, with_grad])
-    ours = program.build(functools.partial(twin.ours, implementation=through_primitives))
+    program = composed(rng, program, required)
+    ours = program.build(functools.partial(twin.ours, implementation=implementation))
     assert_same_values(jax.jit(ours)(*program.arguments), program, twin.plain)
 
 
