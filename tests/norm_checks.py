@@ -11,6 +11,11 @@ from checks import assert_close, assert_each_close, normal, value_and_vjp, wide
 import jax_norms
 
 
+def training(*arguments, **options):
+    """Batch norm in training, without its statistics."""
+    return jax_norms.batch_norm_training(*arguments, **options)[0]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def norm_and_gradients(function, arguments, d_y):
     """Like `value_and_vjp`, but equal functions share a compilation."""

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from checks import normal
+from norm_checks import training
 
 import jax_norms
 
@@ -69,10 +70,6 @@ def with_vectors(op, shape, axis=-1, dtype="float32", **options):
 
 def inference(x, scale, bias, **options):
     return jax_norms.batch_norm_inference(x, scale, bias, mean=bias, var=1 + scale**2, **options)
-
-
-def training(*arguments, **options):
-    return jax_norms.batch_norm_training(*arguments, **options)[0]
 
 
 def mapped_training(x, *vectors, **options):

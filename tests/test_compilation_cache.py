@@ -11,24 +11,17 @@ import jax_norms
 
 
 @pytest.fixture
-def entries(tmp_path):
+def entries(tmp_path, configure):
     """Turns the cache on, and counts the programs named `norm` that it holds."""
-    settings = {
-        "jax_compilation_cache_dir": str(tmp_path),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-        "jax_persistent_cache_min_entry_size_bytes": -1,
-        "jax_remove_custom_partitioning_ptr_from_cache_key": True,
-    }
-    before = {name: getattr(jax.config, name) for name in settings}
-
-    def apply(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    apply(settings)
+    configure(
+        jax_compilation_cache_dir=str(tmp_path),
+        jax_persistent_cache_min_compile_time_secs=0,
+        jax_persistent_cache_min_entry_size_bytes=-1,
+        jax_remove_custom_partitioning_ptr_from_cache_key=True,
+    )
+    compilation_cache.reset_cache()
     yield lambda: len(list(tmp_path.glob("jit_norm-*-cache")))
-    apply(before)
+    compilation_cache.reset_cache()
 
 
 def check_each_epsilon_has_its_own_entry(run, entries, implementation=None):

@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, normal, wide
-from norm_checks import check_affine_norm, check_constant_data, norm_and_gradients, norm_parameters
+from norm_checks import (
+    check_affine_norm,
+    check_constant_data,
+    norm_and_gradients,
+    norm_parameters,
+    training,
+)
 from tables import each_of, without_plain_jax
 
 import jax_norms
@@ -70,10 +76,6 @@ def with_residual(op):
 def group_norm(x, *parameters, **options):
     groups = x.shape[options["channel_axis"]] // 2
     return jax_norms.group_norm(x, *parameters, num_groups=groups, **options)
-
-
-def training(*arguments, **options):
-    return jax_norms.batch_norm_training(*arguments, **options)[0]
 
 
 def inference(x, scale, bias, **options):

@@ -29,6 +29,7 @@ from norm_checks import (
     check_random_norm,
     norm_and_gradients,
     norm_parameters,
+    training,
 )
 
 import jax_norms
@@ -507,10 +508,6 @@ def test_the_first_group_norm_of_exported_programs_gives_the_same(sizes, plan, o
     (by_channel, first), (by_set, current) = run(1), run(2)
     assert identical(first, current)
     assert identical(by_channel, [jnp.repeat(one, 3, axis=-1) for one in by_set])
-
-
-def training(*arguments, **options):
-    return jax_norms.batch_norm_training(*arguments, **options)[0]
 
 
 CONSTANT_NORMS = {
