@@ -91,14 +91,14 @@ class Targets:
             count = self.labels.size if selected is None else jnp.sum(selected)
             factor = reciprocal_count(count, dtype)
         elif self.reduction == "mean":
-            divisor = jnp.sum(factor) if self.denominator is None else self.denominator
+            given = self.denominator
+            divisor = jnp.sum(factor) if given is None else given.astype(dtype)
             # A zero divisor excludes every row, so that the loss is 0 even if they hold NaN.
-            usable = divisor.astype(dtype) != 0
+            usable = divisor != 0
             selected = narrowed(selected, self._for_each_row(usable))
-            factor = jnp.where(usable, factor, 0) / jnp.where(usable, divisor.astype(dtype), 1)
-        return present(
-            {"labels": self.labels, "selected": selected, "weightless": weightless}
-        ), factor
+            factor = jnp.where(usable, factor, 0) / jnp.where(usable, divisor, 1)
+        per_row = {"labels": self.labels, "selected": selected, "weightless": weightless}
+        return present(per_row), factor
 
     def _for_each_row(self, array: jax.Array) -> jax.Array:
         if array.shape == self.labels.shape:
