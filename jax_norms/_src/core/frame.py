@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-GROUPS = "groups"
-"""Independent problems, each with its own parameters. Every operand and result spans them."""
+PROBLEMS = "problems"
+"""As in batched BLAS: independent, each with its own parameters. Every array spans them."""
 
 ROWS = "rows"
 """Items that share parameters."""

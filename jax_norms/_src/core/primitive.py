@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_norms._src.core import extension, partitioning, private_jax
-from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
 from jax_norms._src.core.kernel import (
     Arrays,
     Call,
@@ -94,7 +94,7 @@ def _batch(
         out_axes: list[int | None] = [position] * len(call.wanted)
         return jax.vmap(call.reference, tuple(axes), out_axes)(*operands), out_axes
     differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
-    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else GROUPS
+    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else PROBLEMS
 
     def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
         if axis is None and ROWS not in dims:

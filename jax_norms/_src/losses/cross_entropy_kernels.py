@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_norms._src.core.frame import GROUPS, Frame
+from jax_norms._src.core.frame import PROBLEMS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Shortcut
 from jax_norms._src.core.op import Op, nan_where, pull_back
 from jax_norms._src.core.sharding import MeshAxes
@@ -129,8 +129,8 @@ def total_in_steps(
 
 TOTAL = Shortcut(
     "cross_entropy_total",
-    operands={**OPERANDS, "factor": (GROUPS,)},
-    results={"total": (GROUPS,)},
+    operands={**OPERANDS, "factor": (PROBLEMS,)},
+    results={"total": (PROBLEMS,)},
     whole=(),
     reference=total_in_steps,
     launch=launch_total,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norms._src.core.arguments import compute_dtype
-from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.partitioning import summed
@@ -23,11 +23,11 @@ from jax_norms._src.losses.softmax import CLASSES, TARGETS, LossOptions
 WIDTH = "width"
 HOLDS_ALL_LOGITS = "linear_cross_entropy is using plain XLA, and holds all the logits at once"
 
-_PER_TOKEN = (GROUPS, ROWS)
+_PER_TOKEN = (PROBLEMS, ROWS)
 _INPUTS = {
-    "hidden": (GROUPS, ROWS, WIDTH),
-    "kernel": (GROUPS, WIDTH, CLASSES),
-    "bias": (GROUPS, CLASSES),
+    "hidden": (PROBLEMS, ROWS, WIDTH),
+    "kernel": (PROBLEMS, WIDTH, CLASSES),
+    "bias": (PROBLEMS, CLASSES),
 }
 _OPERANDS = {**_INPUTS, **dict.fromkeys((*TARGETS, "d_loss"), _PER_TOKEN)}
 _GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}
@@ -186,7 +186,7 @@ def _chunk_results(options: LinearOptions, operands: Arrays, wanted: Collection[
     return bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss, None, operands, wanted)
 
 
-def _run_group(options: LinearOptions, wanted: Collection[str], operands: Arrays) -> Arrays:
+def _run_problem(options: LinearOptions, wanted: Collection[str], operands: Arrays) -> Arrays:
     tokens = {name: x for name, x in operands.items() if ROWS in _OPERANDS[name]}
     dtype = tokens["hidden"].dtype
     compute = compute_dtype(dtype)
@@ -228,7 +228,7 @@ def _run_group(options: LinearOptions, wanted: Collection[str], operands: Arrays
 
 
 def _launch(options: LinearOptions, operands: Arrays, types: Types) -> Arrays:
-    run = functools.partial(_run_group, options, types)
+    run = functools.partial(_run_problem, options, types)
     first = {name: x[0] for name, x in operands.items()}
     if len(operands["hidden"]) == 1:
         results = {name: x[None] for name, x in run(first).items()}

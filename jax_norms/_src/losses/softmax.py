@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
-from jax_norms._src.core.frame import GROUPS, INNER, ROWS
+from jax_norms._src.core.frame import INNER, PROBLEMS, ROWS
 from jax_norms._src.core.kernel import Arrays
 
 CLASSES = "classes"
 
-LOGITS = (GROUPS, ROWS, CLASSES, INNER)
-PER_ROW = (GROUPS, ROWS, INNER)
+LOGITS = (PROBLEMS, ROWS, CLASSES, INNER)
+PER_ROW = (PROBLEMS, ROWS, INNER)
 # A `weightless` row's loss is only the gradient of its weight. It is excluded if it has none.
 TARGETS = ("labels", "selected", "weightless")
 OPERANDS = {"logits": LOGITS, **dict.fromkeys((*TARGETS, "d_loss"), PER_ROW)}

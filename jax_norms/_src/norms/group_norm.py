@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import GROUPS, ROWS, Frame
+from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
@@ -90,18 +90,18 @@ def _norm(
     channels = x.shape[axis]
     if num_groups is not None and (num_groups < 1 or channels % num_groups):
         raise check.wrong_value("num_groups", f"divide the {channels} channels", num_groups)
-    set_channels = 1 if num_groups is None else channels // num_groups
-    group_shape = (*x.shape[1:axis], min(set_channels, channels), *x.shape[axis + 1 :])
+    group_size = 1 if num_groups is None else channels // num_groups
+    group_shape = (*x.shape[1:axis], min(group_size, channels), *x.shape[axis + 1 :])
     check.reducible("each group of x", math.prod(group_shape), x.shape)
 
-    options = _Options(set_channels, checked_epsilon(check, epsilon, x), affine)
+    options = _Options(group_size, checked_epsilon(check, epsilon, x), affine)
     vectors = checked_vectors(check, channels, scale=scale, bias=bias)
     return _apply(x, vectors, axis, options, check.implementation(implementation))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    set_channels: int  # Channels that share statistics. (In a frame, a group is something else.)
+    group_size: int  # Channels that share statistics.
     epsilon: float
     affine: Affine
 
@@ -110,7 +110,7 @@ class _Options:
         # A program on several devices may run collectives while a kernel does.
         several = jax.sharding.get_abstract_mesh().size > 1
         flags = {"beside_collectives": True} if several else {}
-        return {"set_channels": self.set_channels, **self.affine.attributes, **flags}
+        return {"set_channels": self.group_size, **self.affine.attributes, **flags}
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 5))
@@ -132,10 +132,10 @@ def _forward_reference(
     bias: jax.Array | None = None,
 ) -> Arrays:
     (axis,) = frame.axes(CHANNELS)
-    split = (x.shape[axis] // options.set_channels, options.set_channels)
-    sets = x.astype(compute_dtype(x.dtype)).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
+    split = (x.shape[axis] // options.group_size, options.group_size)
+    groups = x.astype(compute_dtype(x.dtype)).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
     axes = (*frame.axes(_BEFORE), *(a + 1 for a in frame.axes(CHANNELS, _AFTER)))
-    normalized, statistics = normalize(sets, axes, options.epsilon)
+    normalized, statistics = normalize(groups, axes, options.epsilon)
     y = options.affine(normalized.reshape(x.shape), scale, bias).astype(options.affine.dtype)
     return {"y": y, **{name: value.squeeze(axis + 1) for name, value in statistics.items()}}
 
@@ -170,9 +170,9 @@ def _launch_backward(options: _Options, operands: Arrays, types: Types) -> Array
 
 
 _BEFORE, _AFTER = "before", "after"  # The positions on either side of the channels.
-_DATA = (GROUPS, ROWS, _BEFORE, CHANNELS, _AFTER)
-_INPUTS = {"x": _DATA, "scale": (GROUPS, CHANNELS), "bias": (GROUPS, CHANNELS)}
-_SAVED = dict.fromkeys(STATISTICS, (GROUPS, ROWS, CHANNELS))  # With one entry for each set.
+_DATA = (PROBLEMS, ROWS, _BEFORE, CHANNELS, _AFTER)
+_INPUTS = {"x": _DATA, "scale": (PROBLEMS, CHANNELS), "bias": (PROBLEMS, CHANNELS)}
+_SAVED = dict.fromkeys(STATISTICS, (PROBLEMS, ROWS, CHANNELS))  # With one entry for each group.
 
 _GROUP_NORM = Op(
     forward=Kernel(
