@@ -7,6 +7,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+from devices import on_cpu
 
 from jax_norms._src.core import extension, kernel, primitive
 from jax_norms._src.diagnosis import why_kernels_cannot_run
@@ -56,11 +57,6 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (problem := why_kernels_cannot_run()):
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop(f"needs the CUDA kernels: {problem}")
-
-
-def on_cpu():
-    """Also for building models and running references, which then cost a GPU no compilations."""
-    return jax.default_device(jax.devices("cpu")[0])
 
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

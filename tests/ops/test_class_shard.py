@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, custom_calls, normal, value_and_vjp, wide
-from conftest import on_cpu
+from devices import on_cpu
 from kernel_tour import NO_SHORT_ROWS
 from loss_checks import check_random_cross_entropy, random_labels
 

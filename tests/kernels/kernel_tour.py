@@ -7,9 +7,14 @@ packs temporaries into one allocation, where an overrun goes unseen.
 
 import dataclasses
 import functools
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
+
+# As a script, this has no pytest to find the helpers.
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import jax
 import jax.numpy as jnp

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "cmake/Architectures.cmake"
+SCRIPT = Path(__file__).parents[2] / "cmake/Architectures.cmake"
 KNOWN = {
     "12.4": "50 52 53 60 61 62 70 72 75 80 86 87 89 90",
     "13.2": "75 80 86 87 88 89 90 100 110 103 120 121",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import normal
-from conftest import on_cpu
+from devices import on_cpu
 
 import jax_norms
 

@@ -13,7 +13,7 @@ import jax_norms
 from jax_norms._src import diagnosis
 from jax_norms._src.core.advice import explain_cuda_error
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments, cwd):

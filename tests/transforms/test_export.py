@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cases import CASES, cases_named, every_case, plain_value_and_grad
 from checks import assert_trees_close
-from conftest import on_cpu
+from devices import on_cpu
 from meshes import abstract_arguments, make_mesh, put, specs_of
 
 import jax_norms

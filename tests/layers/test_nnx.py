@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from checks import custom_calls, normal
-from conftest import on_cpu
+from devices import on_cpu
 from flax import nnx, serialization
 from layer_checks import assert_like_original, assert_near, randomized
 

@@ -1,7 +1,8 @@
 """Records what a release promises: its public signatures, and programs exported with it.
 
-`python tests/release.py v2` writes tests/released/v2. Run it with that release installed, under the
-oldest supported JAX, so that every later one can read the programs. Never rewrite a folder.
+`python tests/support/release.py v2` writes tests/released/v2. Run it with that release installed,
+under the oldest supported JAX, so that every later one can read the programs. Never rewrite a
+folder.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from norm_checks import training
 
 import jax_norms
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 def public_signatures():

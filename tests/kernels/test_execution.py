@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cases import CASES, every_case, one_case_per_kernel, plain_value_and_grad
 from checks import assert_each_close, assert_trees_close, identical, normal, with_and_without_graphs
-from conftest import on_cpu
+from devices import on_cpu
 from meshes import run_on, specs_of
 
 import jax_norms

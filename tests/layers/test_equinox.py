@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from checks import custom_calls, lowered_for_cuda, normal
-from conftest import on_cpu
+from devices import on_cpu
 from layer_checks import assert_like_original, assert_near, randomized, with_gradients
 
 import jax_norms.equinox

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from checks import custom_calls, normal
-from conftest import on_cpu
+from devices import on_cpu
 from flax import linen as nn
 from flax import serialization
 from layer_checks import assert_like_original, assert_near, randomized

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_trees_close, custom_calls, lowered_for_cuda, normal
-from conftest import on_cpu
+from devices import on_cpu
 from flax import linen as nn
 from flax import nnx
 from layer_checks import assert_like_original, randomized, with_gradients

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from cases import cases_named, every_case, one_case_per_kernel, plain_value_and_grad
 from checks import assert_each_close, assert_trees_close
-from conftest import on_cpu
+from devices import on_cpu
 
 import jax_norms
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from checks import assert_close, normal, wide
-from conftest import on_cpu
+from devices import on_cpu
 from release import PROGRAMS, RELEASED, public_signatures
 
 VERSIONS = sorted(folder.name for folder in RELEASED.iterdir())
@@ -60,7 +60,7 @@ def test_what_counts_as_a_broken_signature(new, keeps):
 
 
 def test_extras():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     released = {"cuda13", "flax", "equinox", "examples", "benchmarks", "test", "lint"}
     assert released <= set(project["optional-dependencies"])
 

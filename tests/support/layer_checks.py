@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from checks import assert_close, assert_trees_close, normal, wide
-from conftest import on_cpu
+from devices import on_cpu
 
 
 def randomized(tree):
