@@ -9,7 +9,7 @@ import jax
 import pytest
 from devices import on_cpu
 
-from jax_norms._src.core import extension, kernel, primitive
+from jax_norms._src.core import extension, kernel, lowering
 from jax_norms._src.diagnosis import why_kernels_cannot_run
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -113,7 +113,7 @@ def _partitioning_on_cpus():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel.Call, "launch", launch)
-        patch.setattr(primitive, "_function_elsewhere", primitive._launch_or_reference)
+        patch.setattr(lowering, "_function_elsewhere", lowering._launch_or_reference)
         jax.clear_caches()
         yield launches
     jax.clear_caches()
@@ -133,7 +133,7 @@ def launches(_partitioning_on_cpus):
 
 @pytest.fixture
 def fresh_warnings():
-    primitive.warn_once.cache_clear()
+    lowering.warn_once.cache_clear()
 
 
 @pytest.fixture

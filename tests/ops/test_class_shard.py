@@ -16,7 +16,7 @@ from kernel_tour import NO_SHORT_ROWS
 from loss_checks import check_random_cross_entropy, random_labels
 
 import jax_norms
-from jax_norms._src.core import partitioning, primitive
+from jax_norms._src.core import lowering, primitive
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.losses import class_shard
 from jax_norms._src.losses.softmax import CLASSES, LossOptions
@@ -63,8 +63,8 @@ def classes_in_shards():
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in (partitioning, "partitioned"), (primitive, "_function_elsewhere"):
-            patch.setattr(module, name, splitting(getattr(module, name)))
+        for name in "partitioned", "_function_elsewhere":
+            patch.setattr(lowering, name, splitting(getattr(lowering, name)))
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -22,7 +22,7 @@ class Case:
     make: Callable
     batched: tuple[bool, ...]  # Whether each argument's first axis is the batch.
     calls: tuple[int, int] = (1, 2)  # Custom calls forward, and with the gradient.
-    # The same under `vmap` or on a mesh, if the op has a shortcut for other calls.
+    # The same under `vmap` or on a mesh, where a composite runs in steps.
     steps: tuple[int, int] | None = None
 
     @property

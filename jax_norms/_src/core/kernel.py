@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -56,20 +56,6 @@ class Kernel:
         return next(iter(self.operands))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Shortcut(Kernel):
-    """One launch for what several kernels do in steps.
-
-    Its reference binds those kernels, and takes an `implementation` for them. It stands in under
-    `vmap`, differentiation and partitioning, so the launch needs no rules for any of them.
-
-    Attributes:
-      declined: Operands that only the steps take.
-    """
-
-    declined: tuple[str, ...] = ()
-
-
 @dataclasses.dataclass(frozen=True)
 class Call:
     """Everything static about one use of a kernel: the only parameter of its primitive."""
@@ -80,6 +66,24 @@ class Call:
     given: tuple[str, ...]
     wanted: tuple[str, ...]
     implementation: Implementation
+
+    @classmethod
+    def prepared(
+        cls,
+        kernel: Kernel,
+        frame: Frame,
+        options: Hashable,
+        implementation: Implementation,
+        operands: Mapping[str, jax.Array],
+        wanted: Iterable[str],
+    ) -> tuple["Call", list[jax.Array]]:
+        """The call for those of the `wanted` results that the kernel has, and its operands."""
+        given = tuple(name for name in kernel.operands if name in operands)
+        arrays = [operands[name] for name in given]
+        available = _all_results.eval_shape(cls(kernel, frame, options, given, (), None), *arrays)
+        names = set(available).intersection(wanted)
+        ordered = tuple(name for name in kernel.results if name in names)
+        return cls(kernel, frame, options, given, ordered, implementation), arrays
 
     @property
     def operand_dims(self) -> list[Dims]:
@@ -94,7 +98,8 @@ class Call:
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         with keeping_float64(operands):
-            results = _all_results(dataclasses.replace(self, wanted=()), *operands)
+            plain = dataclasses.replace(self, wanted=(), implementation=None)
+            results = _all_results(plain, *operands)
         return [results[name] for name in self.wanted]
 
     def launch(self, *operands: jax.Array) -> list[jax.Array]:
@@ -147,10 +152,4 @@ def _all_results(call: Call, *operands: jax.Array) -> Arrays:
         sharding.broadcast_like(x, operands[0], call.frame, dims)
         for x, dims in zip(operands, call.operand_dims, strict=True)
     )
-    steps = {"implementation": call.implementation} if isinstance(call.kernel, Shortcut) else {}
-    return call.kernel.reference(call.frame, call.options, **steps, **call.named(spread))
-
-
-def available_results(call: Call, *operands: jax.Array) -> set[str]:
-    """The names of the results that the kernel has for these operands and options."""
-    return set(_all_results.eval_shape(dataclasses.replace(call, wanted=()), *operands))
+    return call.kernel.reference(call.frame, call.options, **call.named(spread))

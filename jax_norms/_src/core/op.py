@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from jax_norms._src.core import private_jax, sharding
+from jax_norms._src.core import primitive, private_jax, sharding
 from jax_norms._src.core.alignment import align
 from jax_norms._src.core.frame import Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, keeping_float64
 from jax_norms._src.core.markers import reverse_mode_only
-from jax_norms._src.core.primitive import bind
 
 
 def present(arrays: Mapping[str, jax.Array | None]) -> Arrays:
@@ -100,6 +99,7 @@ class Op:
       outputs: The differentiable results of `forward`. All but the first may be absent.
       saved_as: Results that the backward kernel takes under another name, when they exist.
       plain_whole: Roles that even the reference needs whole, or JAX refuses to type it.
+      bind: What applies the two kernels: `composite.bind` if they are composites.
     """
 
     forward: Kernel
@@ -107,6 +107,7 @@ class Op:
     outputs: tuple[str, ...]
     saved_as: Mapping[str, str] = dataclasses.field(default_factory=dict)
     plain_whole: Dims = ()
+    bind: Callable[..., Arrays] = primitive.bind
 
     def __call__(
         self,
@@ -124,7 +125,7 @@ class Op:
         frame = aligned.frame  # The rules outlive this trace, so they must not hold its operands.
 
         def run(kernel: Kernel, arrays: Arrays, wanted: Iterable[str]) -> Arrays:
-            return bind(kernel, frame, options, implementation, arrays, wanted)
+            return self.bind(kernel, frame, options, implementation, arrays, wanted)
 
         def primal(arrays: Arrays) -> Arrays:
             return run(self.forward, arrays, self.outputs)
@@ -182,7 +183,7 @@ class Op:
         def run(arrays: Arrays, gradients: Iterable[str]) -> tuple[jax.Array, Arrays]:
             wanted = ["loss", *(f"d_{name}" for name in gradients)]
             given = {n: x for n, x in arrays.items() if n != "d_loss" or len(wanted) > 1}
-            results = bind(self.forward, frame, options, implementation, given, wanted)
+            results = self.bind(self.forward, frame, options, implementation, given, wanted)
             return jnp.sum(arrays["d_loss"] * results["loss"]), results
 
         def primal(arrays: Arrays) -> jax.Array:

@@ -24,6 +24,59 @@ class CannotPartitionError(Exception):
     """JAX offers no way to run a custom call shard by shard in this context."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """All that the lowering of a call knows of the program around it.
+
+    Attributes:
+      operands: Their abstract values, like those of the `results`.
+      one_device: Whether the code around the call is that of a single device.
+    """
+
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    one_device: bool
+    platforms: Sequence[str] = ("cuda",)
+    for_export: bool = False
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":
+        module = ctx.module_context
+        return cls(
+            ctx.avals_in,
+            ctx.avals_out,
+            _is_for_one_device(module.axis_context),
+            ctx.platforms or module.platforms,
+            module.lowering_parameters.for_export,
+        )
+
+    @property
+    def mesh(self) -> AbstractMesh:
+        return mesh_of(self.operands)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for operand in self.operands for size in operand.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.operands[0].size == 0
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the operands are those of one device."""
+        mesh = self.mesh
+        unsplit = not mesh.empty and not splits(mesh, (*mesh.explicit_axes, *mesh.auto_axes))
+        return self.one_device or unsplit
+
+
+def _is_for_one_device(context: Any) -> bool:
+    # In the body of a `custom_partitioning`, types do not say that the axes are manual.
+    if manual_axes := getattr(context, "manual_axes", None):
+        return set(manual_axes) == set(context.mesh.axis_names)
+    return getattr(context, "num_devices", 0) == 1
+
+
 def sum_over_shards(
     call: Call, shards: Sequence[jax.Array], mesh_axes: Mapping[str, MeshAxes]
 ) -> Arrays:
@@ -162,38 +215,21 @@ class _Partitioner:
         return mesh, body, shardings(self.result_shapes), tuple(shardings(self.operand_shapes))
 
 
-def _is_for_one_device(context: Any) -> bool:
-    # In the body of a `custom_partitioning`, types do not say that the axes are manual.
-    if manual_axes := getattr(context, "manual_axes", None):
-        return set(manual_axes) == set(context.mesh.axis_names)
-    return getattr(context, "num_devices", 0) == 1
-
-
-def is_local(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands of the call being lowered are those of one device."""
-    mesh = mesh_of(ctx.avals_in)
-    if _is_for_one_device(ctx.module_context.axis_context):
-        return True
-    return not mesh.empty and not splits(mesh, (*mesh.explicit_axes, *mesh.auto_axes))
-
-
-def partitioned(ctx: mlir.LoweringRuleContext, call: Call) -> Function:
+def partitioned(site: Site, call: Call) -> Function:
     """`call.launch`, wrapped as the sharding of the program being lowered requires."""
-    operands: Sequence[Any] = ctx.avals_in
-    results: Sequence[Any] = ctx.avals_out
-    module, mesh = ctx.module_context, mesh_of(operands)
+    operands, results, mesh = site.operands, site.results, site.mesh
     partitioner = _Partitioner(call, [x.shape for x in operands], [x.shape for x in results])
     # Even on one device, since a launch cannot reshape arrays whose types are sharded.
     if mesh.explicit_axes and not splits(mesh, mesh.auto_axes):
         return partitioner.explicit(mesh, operands)
-    if is_local(ctx):
+    if site.is_local:
         return call.launch
     if mesh.manual_axes:
         raise CannotPartitionError(
             "JAX cannot partition a custom call over automatic mesh axes inside a shard_map. "
             "Make those axes explicit or manual"
         )
-    if module.lowering_parameters.for_export:
+    if site.for_export:
         raise CannotPartitionError(
             "JAX cannot export a custom call that is partitioned over automatic mesh axes. "
             "Use explicit axes or shard_map"

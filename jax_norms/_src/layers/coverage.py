@@ -12,7 +12,7 @@ import numpy as np
 from jax_norms._src.core import extension
 from jax_norms._src.core.arguments import FLOATING, Arguments
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.core.primitive import warn_once
+from jax_norms._src.core.lowering import warn_once
 
 Plan = TypeVar("Plan")
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_norms._src.core import composite
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import INNER, Frame
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.core.primitive import bind
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY, TOTAL, total_in_steps
 from jax_norms._src.losses.cross_entropy_launch import suits_total
 from jax_norms._src.losses.softmax import CLASSES, LossOptions
@@ -144,5 +144,7 @@ def _apply(
     else:
         operands["factor"] = jax.lax.broadcast_to_rank(factor, logits.ndim)
     if implementation != "xla" and suits_total(options.classes, frame.size(logits.shape, INNER)):
-        return bind(TOTAL, frame, options, implementation, operands, ["total"])["total"].squeeze()
-    return total_in_steps(frame, options, implementation, **operands)["total"].squeeze()
+        results = composite.bind(TOTAL, frame, options, implementation, operands, ["total"])
+    else:
+        results = total_in_steps(frame, options, implementation, **operands)
+    return results["total"].squeeze()

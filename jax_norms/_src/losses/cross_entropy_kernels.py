@@ -1,12 +1,14 @@
 """The kernels behind softmax cross-entropy."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from jax_norms._src.core.composite import Composite
 from jax_norms._src.core.frame import PROBLEMS, Frame
-from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Shortcut
+from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
 from jax_norms._src.core.op import Op, nan_where, pull_back
 from jax_norms._src.core.sharding import MeshAxes
 from jax_norms._src.losses.class_shard import ClassShard
@@ -127,11 +129,12 @@ def total_in_steps(
     return {"total": jax.lax.broadcast_to_rank(total, factor.ndim)}
 
 
-TOTAL = Shortcut(
+TOTAL = Composite(
     "cross_entropy_total",
     operands={**OPERANDS, "factor": (PROBLEMS,)},
     results={"total": (PROBLEMS,)},
     whole=(),
-    reference=total_in_steps,
+    reference=functools.partial(total_in_steps, implementation="xla"),
+    steps=total_in_steps,
     launch=launch_total,
 )

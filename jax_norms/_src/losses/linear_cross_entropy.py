@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.core.primitive import warn_once
+from jax_norms._src.core.lowering import warn_once
 from jax_norms._src.core.sharding import mesh_of, splits
 from jax_norms._src.losses.cross_entropy import checked_options
 from jax_norms._src.losses.linear_cross_entropy_kernels import (

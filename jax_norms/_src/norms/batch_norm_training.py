@@ -1,10 +1,14 @@
 """Batch norm in training as one op, so that the gradient of `x` is written only once."""
 
+import functools
+
 import jax
 
+from jax_norms._src.core import composite
+from jax_norms._src.core.composite import Composite
 from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import Frame
-from jax_norms._src.core.kernel import Arrays, Implementation, Shortcut, Types
+from jax_norms._src.core.kernel import Arrays, Implementation, Types
 from jax_norms._src.core.op import Op
 from jax_norms._src.core.primitive import bind
 from jax_norms._src.norms.batch_norm_kernels import (
@@ -66,22 +70,25 @@ def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> A
 
 
 TRAIN = Op(
-    forward=Shortcut(
+    forward=Composite(
         "batch_training_forward",
         operands=_INPUTS,
         results=_OUTPUTS,
         whole=(),
-        reference=_forward_steps,
+        reference=functools.partial(_forward_steps, implementation="xla"),
+        steps=_forward_steps,
         launch=_launch_forward,
     ),
-    backward=Shortcut(
+    backward=Composite(
         "batch_training_backward",
         operands=_BACKWARD_INPUTS | _MOMENT_COTANGENTS,
         results=_GRADIENTS,
         whole=(),
-        reference=_backward_steps,
+        reference=functools.partial(_backward_steps, implementation="xla"),
+        steps=_backward_steps,
         launch=_launch_backward,
-        declined=tuple(_MOMENT_COTANGENTS),
+        only_in_steps=tuple(_MOMENT_COTANGENTS),
     ),
     outputs=tuple(_OUTPUTS),
+    bind=composite.bind,
 )

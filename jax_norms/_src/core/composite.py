@@ -1,0 +1,99 @@
+"""Composites: kernels that do in one launch what other kernels do in steps.
+
+A composite's primitive decomposes into those steps under `vmap`, differentiation and partitioning.
+So its launch needs no rule for any of them, and a collective can stand between the steps.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, partial_eval
+
+from jax_norms._src.core import lowering, primitive
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, keeping_float64
+from jax_norms._src.core.partitioning import Function, Site
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Composite(Kernel):
+    """A kernel that launches only for whole arrays on one device. Bind it with this module.
+
+    Attributes:
+      steps: `(frame, options, implementation, **operands) -> results`, by binding other kernels.
+        With `"xla"` they are the reference.
+      only_in_steps: Operands that the launch does not take.
+    """
+
+    steps: Callable[..., Arrays]
+    only_in_steps: tuple[str, ...] = ()
+
+
+def bind(
+    kernel: Composite,
+    frame: Frame,
+    options: Hashable,
+    implementation: Implementation,
+    operands: Mapping[str, jax.Array],
+    wanted: Iterable[str],
+) -> Arrays:
+    """Like `primitive.bind`, for a composite."""
+    call, arrays = Call.prepared(kernel, frame, options, implementation, operands, wanted)
+    return dict(zip(call.wanted, _bind(call, arrays), strict=True))
+
+
+def _bind(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    return _primitive(call.kernel.name, primitive.lack_mesh(operands)).bind(*operands, call=call)
+
+
+@functools.cache
+def _primitive(name: str, needs_devices: bool) -> Primitive:
+    composite = primitive.new_primitive(name, needs_devices)
+    ad.primitive_jvps[composite] = _jvp
+    batching.fancy_primitive_batchers[composite] = _batch
+    lowering.register(composite, _launch_or_steps, _launch_or_steps)
+    return composite
+
+
+def _composite(call: Call) -> Composite:
+    assert isinstance(call.kernel, Composite)
+    return call.kernel
+
+
+def _steps(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    steps, named = _composite(call).steps, call.named(operands)
+    with keeping_float64(operands):
+        results = steps(call.frame, call.options, call.implementation, **named)
+    return [results[name] for name in call.wanted]
+
+
+def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    return primitive.jvp_of(functools.partial(_steps, call), operands, tangents)
+
+
+def _batch(
+    _: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        return _bind(call, operands), [None] * len(call.wanted)
+    result_axes: list[int | None] = [axes[0] or 0] * len(call.wanted)
+    mapped_steps = jax.vmap(functools.partial(_steps, call), tuple(axes), result_axes)
+    return mapped_steps(*operands), result_axes
+
+
+def _launch_or_steps(site: Site, call: Call) -> Function:
+    takes_operands = set(call.given).isdisjoint(_composite(call).only_in_steps)
+    if takes_operands and site.is_static and not site.is_empty and site.is_local:
+        return lambda *operands: primitive.bind_call(call, operands)
+    return functools.partial(_needed_steps, call)
+
+
+def _needed_steps(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    """The steps, whose kernels are asked only for what the wanted results need."""
+    traced = jax.make_jaxpr(functools.partial(_steps, call))(*operands)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(call.wanted), instantiate=True)
+    return jaxpr_as_fun(ClosedJaxpr(pruned, traced.consts))(*operands)
