@@ -33,6 +33,12 @@ def _mesh_axes(spec: PartitionSpec, axis: int) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
+def may_be_split(array: jax.Array, axis: int) -> bool:
+    """Whether the array's type shards this axis, or leaves that to XLA."""
+    sharding = jax.typeof(array).sharding
+    return bool(_mesh_axes(sharding.spec, axis)) or splits(sharding.mesh, sharding.mesh.auto_axes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How a frame of shape `full` is sharded."""

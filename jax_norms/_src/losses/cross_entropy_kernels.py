@@ -10,6 +10,7 @@ from jax_norms._src.core.composite import Composite
 from jax_norms._src.core.frame import PROBLEMS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
 from jax_norms._src.core.op import Op, nan_where, pull_back
+from jax_norms._src.core.reductions import max_over, repeat_over, sum_over
 from jax_norms._src.core.sharding import MeshAxes
 from jax_norms._src.losses.class_shard import ClassShard
 from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward, launch_total
@@ -35,7 +36,7 @@ def _row_losses(
     selected: jax.Array | None = None,
     weightless: jax.Array | None = None,
 ) -> Arrays:
-    (axis,) = frame.axes(CLASSES)
+    axes = frame.axes(CLASSES)
     if weightless is not None:
         trial = _row_losses(frame, options, jax.lax.stop_gradient(logits), labels, selected)
         selected = narrowed(selected, ~weightless | jnp.isfinite(trial["loss"]))
@@ -43,13 +44,14 @@ def _row_losses(
         logits, labels = jnp.where(selected, logits, 0), jnp.where(selected, labels, 0)
     z = capped(options, logits)
 
-    is_label = jax.lax.broadcasted_iota(jnp.int32, z.shape, axis) == labels
-    picked = jnp.sum(jnp.where(is_label, z, 0), axis, keepdims=True)
-    highest = jax.lax.stop_gradient(jnp.max(z, axis, keepdims=True))
+    is_label = jax.lax.broadcasted_iota(jnp.int32, z.shape, *axes) == labels
+    picked = sum_over(jnp.where(is_label, z, 0), axes)
+    highest = max_over(jax.lax.stop_gradient(z), axes)
     # When the label leads, measuring from it keeps the digits of a tiny loss and of its gradient.
     peak = jnp.where(picked == highest, picked, highest)
-    others = jnp.sum(jnp.where(is_label, 0, jnp.exp(z - peak)), axis, keepdims=True)
-    spread = jnp.sum((peak - z) * (1 / options.classes), axis, keepdims=True)
+    shifted = z - repeat_over(peak, z, axes)
+    others = sum_over(jnp.where(is_label, 0, jnp.exp(shifted)), axes)
+    spread = sum_over(shifted * (-1 / options.classes), axes)
     statistics = {"peak": peak, "others": others, "picked": picked}
 
     loss = loss_from(options, statistics | {"spread": spread})

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.core.reductions import max_over, mean_over, min_over, repeat_over
 
 STATISTICS = ("rstd", "pivot", "offset")
 """`normalized = ((x - pivot) - offset) * rstd`. RMS norm has only `rstd`.
@@ -23,17 +24,16 @@ def as_pivot(mean: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     mean, x = jax.lax.stop_gradient((mean, x))
     info = jnp.finfo(mean.dtype)
     rounded = jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1)
-    lowest = jnp.min(x, axes, keepdims=True, initial=info.max)
-    highest = jnp.max(x, axes, keepdims=True, initial=info.min)
+    lowest, highest = min_over(x, axes, initial=info.max), max_over(x, axes, initial=info.min)
     return jnp.where(lowest == highest, highest, rounded)
 
 
 def center(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, Arrays]:
     """`x` less its mean, and the two parts of that mean."""
-    pivot = as_pivot(jnp.mean(x, axes, keepdims=True), x, axes)
+    pivot = as_pivot(mean_over(x, axes), x, axes)
     shifted = x - pivot
-    offset = jnp.mean(shifted, axes, keepdims=True)
-    return shifted - offset, {"pivot": pivot, "offset": offset}
+    offset = mean_over(shifted, axes)
+    return shifted - repeat_over(offset, x, axes), {"pivot": pivot, "offset": offset}
 
 
 def normalize(
@@ -41,5 +41,5 @@ def normalize(
 ) -> tuple[jax.Array, Arrays]:
     """The normalized values and their statistics."""
     x, mean = center(x, axes) if centered else (x, {})
-    rstd = jax.lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
-    return x * rstd, {"rstd": rstd, **mean}
+    rstd = jax.lax.rsqrt(mean_over(x * x, axes) + epsilon)
+    return x * repeat_over(rstd, x, axes), {"rstd": rstd, **mean}

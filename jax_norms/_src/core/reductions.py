@@ -1,0 +1,64 @@
+"""Reductions for references. They keep the reduced axes, with size 1.
+
+XLA makes a pass over memory for each reduction that depends on another. So very short axes are
+reduced by elementwise operations on their slices, which all fuse into one loop.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_norms._src.core.sharding import may_be_split
+
+Axes = tuple[int, ...]
+
+_MOST_UNROLLED = 4
+
+
+def sum_over(x: jax.Array, axes: Axes) -> jax.Array:
+    if _unrolls(x, axes):
+        return _fold(jnp.add, x, axes)
+    return jnp.sum(x, axes, keepdims=True)
+
+
+def mean_over(x: jax.Array, axes: Axes) -> jax.Array:
+    if _unrolls(x, axes):
+        return _fold(jnp.add, x, axes) / math.prod(x.shape[axis] for axis in axes)
+    return jnp.mean(x, axes, keepdims=True)
+
+
+def max_over(x: jax.Array, axes: Axes, initial: ArrayLike | None = None) -> jax.Array:
+    """Empty axes give `initial`, which must not exceed any finite value."""
+    if _unrolls(x, axes):
+        return _fold(jnp.maximum, x, axes)
+    return jnp.max(x, axes, keepdims=True, initial=initial)
+
+
+def min_over(x: jax.Array, axes: Axes, initial: ArrayLike | None = None) -> jax.Array:
+    if _unrolls(x, axes):
+        return _fold(jnp.minimum, x, axes)
+    return jnp.min(x, axes, keepdims=True, initial=initial)
+
+
+def repeat_over(reduced: jax.Array, x: jax.Array, axes: Axes) -> jax.Array:
+    """A reduction of `x`, ready to combine with it. The gradient of a broadcast would be a sum."""
+    if _unrolls(x, axes):
+        for axis in axes:
+            reduced = jnp.concatenate([reduced] * x.shape[axis], axis)
+    return reduced
+
+
+def _unrolls(x: jax.Array, axes: Axes) -> bool:
+    sizes = [x.shape[axis] for axis in axes]
+    short = all(isinstance(n, int) for n in sizes) and 1 < math.prod(sizes) <= _MOST_UNROLLED
+    return short and not any(may_be_split(x, axis) for axis in axes)
+
+
+def _fold(combine: Callable[..., jax.Array], x: jax.Array, axes: Axes) -> jax.Array:
+    for axis in axes:
+        x = functools.reduce(combine, jax.lax.split(x, [1] * x.shape[axis], axis))
+    return x
