@@ -33,7 +33,7 @@ target_compile_definitions(_native PRIVATE JAX_NORMS_ARCHITECTURES="${ARCHITECTU
 target_compile_options(_native PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-# cuda/common/device.cu says what the wrapper is for.
+# cuda/runtime/driver.cu says what the wrapper is for.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--wrap=__cudaRegisterFunction)
 
 install(TARGETS _native LIBRARY DESTINATION jax_norms)

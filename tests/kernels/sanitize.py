@@ -1,4 +1,4 @@
-"""Runs kernel_tour.py under compute-sanitizer, and exits with 1 on any finding, crash or hang."""
+"""Runs every_kernel.py under compute-sanitizer, and exits with 1 on any finding, crash or hang."""
 
 import argparse
 import contextlib
@@ -11,14 +11,14 @@ import sys
 import tempfile
 import time
 
-import kernel_tour
+import every_kernel
 
 # Each with its options. Without padding, an overrun can land in the next allocation.
 TOOLS = {"memcheck": ["--padding", "256"], "racecheck": [], "synccheck": []}
 
 
 def run_tool(sanitizer, tool, cache, timeout):
-    """The tool's exit status, or None if time ran out, and all that it and the tour printed."""
+    """The tool's exit status, or None if time ran out, and all that it and the program printed."""
     # XLA makes some CUDA calls that it expects to fail.
     options = ["--report-api-errors", "no", "--error-exitcode", "1", "--print-limit", "10"]
     command = [sanitizer, "--tool", tool, *options, *TOOLS[tool]]
@@ -29,7 +29,7 @@ def run_tool(sanitizer, tool, cache, timeout):
     }
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            [*command, sys.executable, kernel_tour.__file__],
+            [*command, sys.executable, every_kernel.__file__],
             env=environment,
             stdout=log,
             stderr=log,
@@ -40,7 +40,7 @@ def run_tool(sanitizer, tool, cache, timeout):
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            # The tour is the tool's child, and a kernel that hangs would keep the GPU.
+            # The program is the tool's child, and a kernel that hangs would keep the GPU.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -50,14 +50,16 @@ def run_tool(sanitizer, tool, cache, timeout):
 
 def find_problem(status, output, timeout):
     if status is None:
-        return f"stopped after {timeout} s. The last leg above hangs, or needs a longer --timeout"
+        return (
+            f"stopped after {timeout} s. The last scenario above hangs, or needs a longer --timeout"
+        )
     summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", output, re.MULTILINE)
     if findings := [summary for summary in summaries if not summary.startswith("0 ")]:
         return findings[0]
     if status != 0:
         return f"exit status {status}"
-    if kernel_tour.FINISHED not in output:
-        return "the tour did not finish"
+    if every_kernel.FINISHED not in output:
+        return "the program did not finish"
     return None if summaries else "the tool gave no summary"
 
 

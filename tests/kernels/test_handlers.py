@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from cases import CASES
 from checks import lowered_for_cuda
+from direct_calls import described
 
 from jax_norms._src.core import extension
 
@@ -53,6 +54,17 @@ class DirectCall:
     def with_options(self, options):
         return dataclasses.replace(self, options=options)
 
+    def planning_error(self):
+        """The handler's complaint or None, without a GPU."""
+        buffers, count = described(self.buffers), self.operand_count
+        options = {name: value.item() for name, value in self.options.items()}
+        device = extension.native.described_devices()["sm_90"]
+        try:
+            extension.native.plan(self.target, buffers[:count], buffers[count:], options, device)
+        except ValueError as error:
+            return f"{self.target}: {error}"
+        return None
+
     def error(self):
         """Runs it on zeros, and returns the handler's complaint or None. Other errors raise."""
         operands, results = self.buffers[: self.operand_count], self.buffers[self.operand_count :]
@@ -89,14 +101,7 @@ def recorded_calls():
                 lowered_for_cuda(function, *arguments)
             if case.steps:
                 lowered_for_cuda(jax.vmap(case.function("cuda")), *(x[None] for x in arguments))
-    return calls + [as_first_version(call) for call in calls if call.target.endswith("_v2")]
-
-
-def as_first_version(call):
-    """Group norm's had statistics, its only buffers of rank 3, for each channel."""
-    channels = call.buffers[0].shape[3]
-    buffers = (b.update(shape=(*b.shape[:2], channels)) if b.ndim == 3 else b for b in call.buffers)
-    return dataclasses.replace(call, target=call.target[:-1] + "1", buffers=tuple(buffers))
+    return calls
 
 
 def calls_of(target):
@@ -138,15 +143,26 @@ def wrong_buffers(buffer, first):
             yield buffer.update(shape=(*shape[:axis], other, *shape[axis + 1 :])), "must be"
 
 
-def assert_all_refused(attempts):
+def assert_all_refused(attempts, error=DirectCall.error):
     """`attempts` has calls, each with a part of the message that it should give."""
-    outcomes = [(call, part, call.error()) for call, part in attempts]
+    outcomes = [(call, part, error(call)) for call, part in attempts]
     assert [outcome for outcome in outcomes if outcome[1] not in (outcome[2] or "")] == []
 
 
 @every_target
 def test_the_ops_call_every_target_with_known_options(target):
     assert set(calls_of(target)[0].options) <= set(BAD_VALUES)
+
+
+@every_target
+def test_wrong_buffers(target):
+    assert calls_of(target)[0].planning_error() is None
+    attempts = (
+        (call.with_buffer(index, buffer), message)
+        for index, call in each_buffer(target)
+        for buffer, message in wrong_buffers(call.buffers[index], first=index == 0)
+    )
+    assert_all_refused(attempts, DirectCall.planning_error)
 
 
 @pytest.mark.gpu
@@ -156,13 +172,6 @@ class TestDirectCalls:
     def the_real_call_runs_afterwards(self, target):
         yield
         assert calls_of(target)[0].error() is None
-
-    def test_wrong_buffers(self, target):
-        assert_all_refused(
-            (call.with_buffer(index, buffer), message)
-            for index, call in each_buffer(target)
-            for buffer, message in wrong_buffers(call.buffers[index], first=index == 0)
-        )
 
     def test_absent_and_narrow_buffers(self, target):
         """Many are allowed, and must then run. Only data may be narrower than float32."""
@@ -246,12 +255,8 @@ EXPORTED_SCRATCH = {
     ("column_norm_forward_v1", (1, 128, 256, 3136)): 11239424,
     ("column_norm_forward_v1", (2, 3, 1040, 320)): 2019840,
     ("cross_entropy_total_v1", (1, 16, 21, 262144)): 131072,
-    ("group_norm_backward_v1", (1, 32, 4096, 320, 1)): 2129920,
-    ("group_norm_backward_v1", (1, 64, 1, 320, 4096)): 2293760,
     ("group_norm_backward_v2", (1, 32, 4096, 320, 1)): 2129920,
     ("group_norm_backward_v2", (1, 64, 1, 320, 4096)): 2293760,
-    ("group_norm_forward_v1", (1, 32, 4096, 320, 1)): 4055040,
-    ("group_norm_forward_v1", (1, 64, 1, 320, 4096)): 4177920,
     ("group_norm_forward_v2", (1, 32, 4096, 320, 1)): 4055040,
     ("group_norm_forward_v2", (1, 64, 1, 320, 4096)): 4177920,
     ("pointwise_loss_v1", (7, 4501)): 96,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, normal, wide
-from kernel_tour import NO_WHOLE_SETS
+from direct_calls import force
 from loss_checks import random_labels
 
 import jax_norms
@@ -98,7 +98,7 @@ PROBLEMS = {
     "rms_norm-ragged": norm(jax_norms.rms_norm, (LAST, 4097)),
     "add_layer_norm": norm(jax_norms.add_layer_norm, ROW, inputs=2),
     "channel_norm": norm(jax_norms.channel_norm, IMAGE),
-    "channel_norm-bands": Problem(
+    "channel_norm-row-tiles": Problem(
         jax_norms.channel_norm, (normal((LAST, 592, 7), np.float16),), (normal((592,), mean=1),)
     ),
     "group_norm-first": norm(jax_norms.group_norm, IMAGE, num_groups=8, channel_axis=1),
@@ -115,7 +115,7 @@ PROBLEMS = {
     "cross_entropy-middle-none": cross_entropy(IMAGE, np.float16, "none"),
     "cross_entropy-middle-sum": cross_entropy(IMAGE, jnp.bfloat16, "sum"),
     "cross_entropy-middle-ragged": cross_entropy((LAST, 61, 69), jnp.bfloat16, "sum"),
-    "cross_entropy-middle-shared": cross_entropy((LAST, 256, 16), jnp.bfloat16, "sum"),
+    "cross_entropy-middle-split": cross_entropy((LAST, 256, 16), jnp.bfloat16, "sum"),
     "cross_entropy-middle-total": cross_entropy(IMAGE, jnp.bfloat16, "sum", frozen=True),
     "cross_entropy-short-rows": cross_entropy((LAST, 216, 19), jnp.bfloat16, "sum", axis=2),
     "sparsemax": Problem(jax_norms.sparsemax, (normal(ROW, np.float16),)),
@@ -123,7 +123,9 @@ PROBLEMS = {
     "smooth_l1_loss-none": pointwise(jax_norms.smooth_l1_loss, np.float16, "none"),
 }
 PROBLEMS |= {
-    f"{name}-tiles": dataclasses.replace(PROBLEMS[name], plan=tuple(NO_WHOLE_SETS.items()))
+    f"{name}-tiles": dataclasses.replace(
+        PROBLEMS[name], plan=tuple(force("resident_tiles").items())
+    )
     for name in ("group_norm-first", "group_norm-ragged")
 }
 
@@ -144,7 +146,7 @@ def check_last_samples(problem, samples, implementation):
 @pytest.mark.huge
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 def test_offsets_beyond_31_bits(problem, override_plans):
-    override_plans(dict(problem.plan))
+    override_plans(**dict(problem.plan))
     check_last_samples(problem, 2**19 + 1, "cuda")
 
 

@@ -1,0 +1,122 @@
+// A thread's share of a row: a few evenly spaced chunks.
+//
+// Chunks are aligned whatever the width, so a row may start part-way into one: that is its phase.
+// Most chunks are wholly inside or outside the row, and cost only a predicate. The row's first
+// and last may be cut, which sends their threads down a slower path.
+#pragma once
+
+#include "device/chunk.cuh"
+
+namespace jax_norms {
+
+// `keep ? value : filler`. Given a filler of 0, the compiler would spend three instructions on it.
+__device__ __forceinline__ float keep_if(uint32_t keep, float value, float filler) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.f32 %0, %0, %2, p; }"
+      : "+f"(value)
+      : "r"(keep), "f"(filler));
+  return value;
+}
+__device__ __forceinline__ double keep_if(uint32_t keep, double value, double filler) {
+  return keep ? value : filler;
+}
+
+template <typename F, int kChunks>
+struct ChunkRun {
+  using Real = typename F::Real;
+  static constexpr int kCount = kChunks * F::kChunk;
+  static_assert(kCount <= 32);
+  static constexpr uint32_t kWhole = ~0u >> (32 - kCount);
+  using Values = Real[kCount];
+
+  int64_t element;  // Where the first chunk starts in the array.
+  int spacing;
+  uint32_t mask;  // A bit for each element, set if it is in the row.
+  bool cut;
+
+  // The run at `position` of a row that covers positions `phase` to `end`. Position 0 is element
+  // `origin` of the array, which starts a chunk. `phase` is at most `spacing`.
+  __device__ __forceinline__ static ChunkRun at(int64_t origin, uint32_t position, int spacing,
+                                                uint32_t phase, uint32_t end) {
+    const int left = min(end - min(position, end), 1u << 30);
+    uint32_t mask = 0;
+    bool cut = false;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (left > c * spacing) mask |= F::kWholeChunk << c * F::kChunk;
+    }
+    if (position + F::kChunk <= phase) mask &= ~F::kWholeChunk;
+    if ((phase | end) % F::kChunk != 0) {
+      const uint32_t uncut = mask;
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        if (left - c * spacing == end % F::kChunk) {
+          mask &= ~(F::kWholeChunk >> end % F::kChunk << end % F::kChunk << c * F::kChunk);
+        }
+      }
+      if (position == phase - phase % F::kChunk) mask &= ~0u << phase % F::kChunk;
+      cut = mask != uncut;
+    }
+    return {origin + position, spacing, mask, cut};
+  }
+
+  __device__ bool has(int i) const { return mask >> i & 1; }
+  __device__ bool touches(int chunk) const { return mask & F::kWholeChunk << chunk * F::kChunk; }
+  __device__ bool covers(int chunk) const { return !(~mask & F::kWholeChunk << chunk * F::kChunk); }
+  __device__ uint32_t chunk_mask(int chunk) const {
+    return mask >> chunk * F::kChunk & F::kWholeChunk;
+  }
+
+  __device__ char* address(Array array, int chunk) const {
+    return F::address_of(array, element) + chunk * spacing * F::element_bytes(array);
+  }
+
+  // Starts loads straight into registers. Elements outside the row are 0.
+  __device__ __forceinline__ void load_bits(Array array, Bits (&bits)[kChunks]) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      bits[c] = {};
+      if (covers(c)) load_chunk<F>(array, address(array, c), bits[c]);
+    }
+    for_cut_chunks(
+        [&](int c) { load_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
+  }
+
+  __device__ __forceinline__ void store_bits(Array array, const Bits (&bits)[kChunks]) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (covers(c)) store_chunk<F>(array, address(array, c), bits[c]);
+    }
+    for_cut_chunks(
+        [&](int c) { store_elements<F>(array, address(array, c), chunk_mask(c), bits[c]); });
+  }
+
+  __device__ __forceinline__ void store(Array array, const Values& values) const {
+    Bits bits[kChunks];
+    pack<F>(array, values, bits);
+    store_bits(array, bits);
+  }
+
+  // Replaces every value that is outside the row.
+  __device__ __forceinline__ void fill_outside(Values& values, Real filler) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = keep_if(mask & 1u << i, values[i], filler);
+  }
+
+  // Subtracts `amount` from the values in the row. The others must be 0, and stay so.
+  __device__ __forceinline__ void subtract_inside(Values& values, Real amount) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] -= touches(i / F::kChunk) ? amount : 0;
+    if (cut) fill_outside(values, 0);
+  }
+
+  template <typename Function>
+  __device__ __forceinline__ void for_cut_chunks(Function function) const {
+    if (!cut) return;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (touches(c) && !covers(c)) function(c);
+    }
+  }
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,62 @@
+// Takes a thread through its batches, with the next few on their way into shared memory. If there
+// is a stage for every batch, later passes cost no more reads.
+#pragma once
+
+#include "device/staging.cuh"
+
+namespace jax_norms {
+
+// `Derived::batch_at(index, stage)` describes a batch, and `fetch(batch)` starts its copies.
+template <typename Derived>
+class Pipeline {
+ public:
+  // Starts the first loads of a pass.
+  template <typename Fetch>
+  __device__ __forceinline__ void start(Fetch fetch) const {
+#pragma unroll 1
+    for (int i = 0; i < min(stages_, batches_); ++i) prefetch(fetch, i, i);
+  }
+
+  // Starts another pass, which loads nothing if the batches were kept.
+  template <typename Fetch>
+  __device__ __forceinline__ void restart(Fetch fetch) const {
+    if (stages_ < batches_) start(fetch);
+  }
+
+  // Looks at the first batch ahead of a pass.
+  template <typename Visit>
+  __device__ __forceinline__ void peek(Visit visit) const {
+    await_copies(min(stages_, batches_) - 1);
+    visit(derived().batch_at(0, 0));
+  }
+
+  // Calls `visit(batch)` for each batch, once it has arrived.
+  template <typename Fetch, typename Visit>
+  __device__ __forceinline__ void for_each_batch(Fetch fetch, Visit visit) const {
+    int stage = 0;
+#pragma unroll 1
+    for (int i = 0; i < batches_; ++i) {
+      await_copies(min(stages_, batches_ - i) - 1);
+      visit(derived().batch_at(i, stage));
+      if (i + stages_ < batches_) prefetch(fetch, i + stages_, stage);
+      stage = stage + 1 == stages_ ? 0 : stage + 1;
+    }
+  }
+
+  __device__ int stages() const { return stages_; }
+  __device__ int batches() const { return batches_; }
+
+ protected:
+  int stages_, batches_;
+
+ private:
+  __device__ const Derived& derived() const { return static_cast<const Derived&>(*this); }
+
+  template <typename Fetch>
+  __device__ __forceinline__ void prefetch(Fetch fetch, int index, int stage) const {
+    fetch(derived().batch_at(index, stage));
+    commit_copies();
+  }
+};
+
+}  // namespace jax_norms

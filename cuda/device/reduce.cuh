@@ -1,0 +1,267 @@
+// The one reduction under every op: across a warp, then a block, then a cluster. The order of
+// operations depends on the RowThreads alone, so results repeat bit for bit.
+#pragma once
+
+#include "device/cluster.cuh"
+
+#include "device/math.cuh"
+#include "layouts/row_threads.h"
+
+namespace jax_norms {
+
+struct Sum {
+  template <typename Real>
+  __device__ Real operator()(Real a, Real b) const {
+    return a + b;
+  }
+  template <typename Real>
+  static constexpr Real kIdentity = 0;
+};
+
+// Ignores NaN.
+struct Max {
+  template <typename Real>
+  __device__ Real operator()(Real a, Real b) const {
+    return fmax(a, b);
+  }
+  template <typename Real>
+  static constexpr Real kIdentity = -kInfinity<Real>;
+};
+
+// Combines neighbouring runs of `lanes` lanes, a power of two that is at least kFewest.
+template <typename Op, int kFewest = kMinRowThreads, typename Real, int kCount>
+__device__ __forceinline__ void reduce_lanes(Real (&values)[kCount], int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+#pragma unroll
+    for (Real& value : values) {
+      // Shuffling in any case is quicker than a branch.
+      const Real other = __shfl_xor_sync(~0u, value, distance);
+      if (distance < kFewest || distance < lanes) value = Op()(value, other);
+    }
+  }
+}
+
+// The same for sums, where `lanes` is often 1.
+template <typename Real, int kCount>
+__device__ __forceinline__ void sum_lanes(Real (&values)[kCount], int lanes) {
+  if (lanes > 1) reduce_lanes<Sum, 2>(values, lanes);
+}
+
+// Sums a power of two of values across runs of at least as many lanes, halving the values at each
+// step. A lane ends with the total of value `scattered_index()`.
+template <unsigned kCount>
+__device__ int scattered_index() {
+  return __brev(threadIdx.x) >> std::integral_constant<int, 32 - std::countr_zero(kCount)>::value;
+}
+
+template <typename Real, int kCount>
+__device__ __forceinline__ Real sum_and_scatter(Real (&values)[kCount], int lanes) {
+#pragma unroll
+  for (int distance = 1, half = kCount / 2; half > 0; distance *= 2, half /= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= half) break;
+      const Real given = __shfl_xor_sync(~0u, upper ? values[i] : values[i + half], distance);
+      values[i] = (upper ? values[i + half] : values[i]) + given;
+    }
+  }
+#pragma unroll 1
+  for (int distance = kCount; distance < lanes; distance *= 2) {
+    values[0] += __shfl_xor_sync(~0u, values[0], distance);
+  }
+  return values[0];
+}
+
+// Where a thread stands among RowThreads.
+struct ThreadPlace {
+  int rank;         // Among the row's threads in this block.
+  int row;          // Among the block's rows.
+  int block;        // Among the row's blocks.
+  uint32_t worker;  // The blocks that share rows count as one.
+
+  __device__ explicit ThreadPlace(RowThreads shape) {
+    rank = threadIdx.x & ((1 << shape.rank_bits) - 1);
+    row = threadIdx.x >> shape.rank_bits;
+    worker = shape.blocks == 1 ? blockIdx.x : blockIdx.x / shape.blocks;
+    block = blockIdx.x - worker * shape.blocks;
+  }
+
+  __device__ bool leads() const { return rank == 0 && block == 0; }
+};
+
+// Every thread of the block, and of the cluster, makes the same calls, and all get the result.
+// Without kClusters a row has at most a block, and the code is shorter.
+template <typename Real, bool kClusters = true, int kFewest = kMinRowThreads>
+class Reducer {
+ public:
+  __device__ Reducer(RowThreads shape, int block) : shape_(shape), block_(block) {
+    if (clustered()) storage().mailbox.open();
+  }
+
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce(Real (&values)[kCount]) {
+    static_assert(kCount <= kMaxValues);
+    reduce_lanes<Op, kFewest>(values, shape_.threads);
+    if (shape_.threads <= kWarp) return;
+    reduce_warps<Op>(values);
+    if (clustered()) reduce_blocks<Op>(values);
+    // Rounds alternate between two sets of slots, so that one barrier a round is enough.
+    round_ = (round_ + 1) & 3;
+  }
+
+  template <typename Op>
+  __device__ __forceinline__ Real reduce(Real value) {
+    Real values[] = {value};
+    reduce<Op>(values);
+    return values[0];
+  }
+
+ private:
+  static constexpr int kMaxValues = 3;
+
+  struct alignas(4 * sizeof(Real)) Quad {
+    Real slots[4];
+  };
+
+  struct Storage {
+    Quad by_warp[2][kMaxValues][kWarp / 4];
+    Real by_block[2][kMaxValues][kMaxCluster];
+    ClusterMailbox mailbox;
+  };
+
+  __device__ static Storage& storage() {
+    __shared__ Storage shared;
+    return shared;
+  }
+
+  __device__ bool clustered() const { return kClusters && shape_.clustered; }
+
+  // Slots are read four at a time, so the last warp pads its quad.
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce_warps(Real (&values)[kCount]) const {
+    auto& quads = storage().by_warp[round_ & 1];
+    const int warps = static_cast<uint32_t>(shape_.threads) / kWarp;
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    if (lane == 0 || (warp == warps - 1 && warp % 4 + lane < 4)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        reinterpret_cast<Real*>(quads[i])[warp + lane] =
+            lane == 0 ? values[i] : Op::template kIdentity<Real>;
+      }
+    }
+    __syncthreads();
+    const auto combined = [&](int i, int index) {
+      const Quad quad = quads[i][index];
+      return Op()(Op()(quad.slots[0], quad.slots[1]), Op()(quad.slots[2], quad.slots[3]));
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = combined(i, 0);
+#pragma unroll 1
+    for (int index = 1; index * 4 < warps; ++index) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = Op()(values[i], combined(i, index));
+    }
+  }
+
+  template <typename Op, int kCount>
+  __device__ __forceinline__ void reduce_blocks(Real (&values)[kCount]) {
+    ClusterMailbox& mailbox = storage().mailbox;
+    auto& slots = storage().by_block[round_ & 1];
+    if (!peers_ready_) mailbox.await_peers();
+    peers_ready_ = true;
+    if (threadIdx.x < shape_.blocks) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        mailbox.send(round_, threadIdx.x, &slots[i][block_], values[i]);
+    }
+    mailbox.receive(round_, shape_.blocks * kCount * sizeof(Real));
+    const int slot = threadIdx.x % kMaxCluster;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = slot < shape_.blocks ? slots[i][slot] : Op::template kIdentity<Real>;
+#pragma unroll
+      for (int distance = 1; distance < kMaxCluster; distance *= 2) {
+        values[i] = Op()(values[i], __shfl_xor_sync(~0u, values[i], distance));
+      }
+    }
+  }
+
+  const RowThreads shape_;
+  const int block_;
+  int round_ = 0;
+  bool peers_ready_ = false;
+};
+
+// Like Reducer, in the fewest instructions, for kernels whose time is all latency: 0.2 microseconds
+// less with 16 warps. A block of whole warps has 2^bits rows, at most kMaxInterleaved, and
+// neighbouring threads are in different ones.
+class BlockReducer {
+ public:
+  __device__ explicit BlockReducer(int bits = 0) : bits_(bits) {}
+
+  template <typename Op, typename Real, int kCount>
+  __device__ __forceinline__ void reduce(Real (&values)[kCount]) {
+    static_assert(kCount <= kMaxValues);
+    auto& slots = by_warp<Real>()[round_++ & 1];
+    const uint32_t lane = threadIdx.x % kWarp, count = blockDim.x / kWarp << bits_;
+    reduce_in_warp<Op>(values);
+    if (blockDim.x == kWarp) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (lane >> bits_ == 0) slots[i][(threadIdx.x / kWarp << bits_) + lane] = values[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = lane < count ? slots[i][lane] : Op::template kIdentity<Real>;
+    }
+#pragma unroll 1
+    for (uint32_t slot = lane + kWarp; bits_ > 0 && slot < count; slot += kWarp) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = Op()(values[i], slots[i][slot]);
+    }
+    reduce_in_warp<Op>(values);
+  }
+
+ private:
+  static constexpr int kMaxValues = 2;
+
+  template <typename Real>
+  __device__ static auto& by_warp() {
+    __shared__ Real slots[2][kMaxValues][kWarp * kMaxInterleaved];
+    static_assert(sizeof(slots) <= kStaticSharedBytes);
+    return slots;
+  }
+
+  template <typename Op, typename Real, int kCount>
+  __device__ __forceinline__ void reduce_in_warp(Real (&values)[kCount]) const {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance < kMaxInterleaved && distance >> bits_ == 0) break;
+#pragma unroll
+      for (Real& value : values) value = Op()(value, __shfl_xor_sync(~0u, value, distance));
+    }
+  }
+
+  const int bits_;
+  int round_ = 0;
+};
+
+// Combines a thread's own terms, in two chains so that they need not wait for each other.
+template <typename Op, int kCount, typename Term>
+__device__ __forceinline__ auto fold(Term term) {
+  if (kCount == 1) return term(0);
+  decltype(term(0)) chains[] = {term(0), term(1)};
+#pragma unroll
+  for (int i = 2; i < kCount; ++i) chains[i % 2] = Op()(chains[i % 2], term(i));
+  return Op()(chains[0], chains[1]);
+}
+
+template <typename Real, int kCount>
+__device__ __forceinline__ Real dot(const Real (&a)[kCount], const Real (&b)[kCount]) {
+  return fold<Sum, kCount>([&](int i) { return a[i] * b[i]; });
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,158 @@
+// Prefetches from global into shared memory, so that many loads are in flight without registers to
+// hold them. With Slots, a thread reads back only what it fetched itself, and needs no barrier.
+#pragma once
+
+#include "device/chunk_run.cuh"
+#include "device/reduce.cuh"
+
+namespace jax_norms {
+
+// Copies that straddle 128-byte lines of shared memory measured up to 15% slower.
+template <typename T>
+__device__ T* dynamic_shared() {
+  extern __shared__ __align__(128) Bits dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
+template <typename T>
+__device__ T* shared_at(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Starts a copy of kBytes, of which only the first `bytes` are read. The rest become zero.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes = kBytes) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kBytes == kChunkBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(bytes)
+                 : "memory");
+  }
+#else
+  void* shared = __cvta_shared_to_generic(to);
+  if (bytes == kBytes) {
+    using Piece = std::conditional_t<kBytes == kChunkBytes, Bits,
+                                     std::conditional_t<kBytes == 8, uint2, uint32_t> >;
+    *static_cast<Piece*>(shared) = *static_cast<const Piece*>(from);
+  } else {
+    for (int i = 0; i < kBytes; ++i) {
+      static_cast<char*>(shared)[i] = i < bytes ? static_cast<const char*>(from)[i] : 0;
+    }
+  }
+  asm volatile("" ::: "memory");
+#endif
+}
+
+// A hint, which needs neither registers nor shared memory. It does nothing before Hopper.
+__device__ __forceinline__ void prefetch_to_l2(const char* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int head = -reinterpret_cast<uintptr_t>(from) % kChunkBytes;
+  if (bytes < head + kChunkBytes) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + head),
+               "r"((bytes - head) & -kChunkBytes));
+#endif
+}
+
+// Closes the batch of copies that this thread has started since the last call.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most the kPending latest batches are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// The instruction takes only a constant. Waiting for more than was asked is safe.
+__device__ __forceinline__ void await_copies(int pending) {
+  await_copies<3>();
+  if (pending < 3) await_copies<2>();
+  if (pending < 2) await_copies<1>();
+  if (pending < 1) await_copies<0>();
+}
+
+// This thread's rooms for kRuns runs each, numbered from the start of shared memory.
+template <typename F, int kChunks, int kRuns = 1>
+class Slots {
+ public:
+  using Run = ChunkRun<F, kChunks>;
+
+  __device__ Slots() {
+    first_ = shared_address(dynamic_shared<Bits>()) +
+             threadIdx.x / kWarp * kRuns * kChunks * kChunkStride +
+             threadIdx.x % kWarp * kChunkBytes;
+    asm volatile("" : "+r"(first_));  // Or the compiler derives it again at every use.
+  }
+
+  // Reads nothing past the run's last element. A chunk that starts in the row before is read
+  // from its start, which is inside the array.
+  __device__ __forceinline__ void fetch(int slot, Array array, const Run& run, int nth = 0) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (run.covers(c))
+        fetch_chunk(address(slot, nth, c), array, run.address(array, c), F::kChunk);
+    }
+    run.for_cut_chunks([&](int c) {
+      fetch_chunk(address(slot, nth, c), array, run.address(array, c),
+                  32 - __clz(run.chunk_mask(c)));
+    });
+  }
+
+  // Fills a run's first chunk from registers.
+  __device__ __forceinline__ void put(int slot, const Bits& bits, int nth) const {
+    const uint32_t* words = bits.words;
+    asm volatile("st.shared.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]), "r"(address(slot, nth, 0)));
+  }
+
+  // Values outside the row are `filler`.
+  __device__ __forceinline__ void read(int slot, Array array, const Run& run,
+                                       typename F::Real filler, typename Run::Values& values,
+                                       int nth = 0) const {
+#pragma unroll
+    for (auto& value : values) value = filler;
+    Bits bits[kChunks] = {};
+    if (filler != 0) pack<F>(array, values, bits);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      uint32_t* words = bits[c].words;
+      if (run.touches(c)) {
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(address(slot, nth, c)));
+      }
+    }
+    unpack<F>(array, bits, values);
+    if (run.cut) run.fill_outside(values, filler);
+  }
+
+ private:
+  static constexpr int kChunkStride = kWarp * kChunkBytes;
+
+  __device__ uint32_t address(int slot, int nth, int chunk) const {
+    return first_ + slot * blockDim.x * (kRuns * kChunks * kChunkBytes) +
+           (nth * kChunks + chunk) * kChunkStride;
+  }
+
+  __device__ __forceinline__ static void fetch_chunk(uint32_t to, Array array, const char* from,
+                                                     int elements) {
+    const int bytes = F::element_bytes(array);
+    if (bytes * F::kChunk == kChunkBytes) {
+      copy_async<kChunkBytes>(to, from, elements * bytes);
+    } else {
+      copy_async<kChunkBytes / 2>(to, from, elements * bytes);
+    }
+  }
+
+  uint32_t first_;
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,290 @@
+// One thread's part in a Tiling.
+//
+// Unless kAligned, the last axis is not a whole number of chunks. With channels first, each row
+// then has a phase, and its first and last chunks may be cut, as in ChunkRun. With channels last, a
+// thread's "chunk" is elements that lie `lanes` apart, so that single accesses still coalesce.
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "layouts/channel_tiles.h"
+
+namespace jax_norms {
+
+// With kSkipsEmpty, which needs kAligned, a thread branches around the items that it lacks. That is
+// cheaper than masks, but keeps one item's loads from starting during another's.
+template <typename F, bool kAligned, bool kChannelsLast, bool kSkipsEmpty>
+class Tile : public Pipeline<Tile<F, kAligned, kChannelsLast, kSkipsEmpty>> {
+ public:
+  using Real = typename F::Real;
+  using Run = ChunkRun<F, 1>;
+  using Values = typename Run::Values;
+  // Channels for each thread. Element i of a chunk is in its channel i % kOwn.
+  static constexpr int kOwn = kChannelsLast ? F::kChunk : 1;
+  static constexpr bool kPhased = !kAligned && !kChannelsLast;
+  static constexpr bool kScattered = !kAligned && kChannelsLast;
+
+  struct Item {
+    int index;
+    int stage, nth;  // Of its batch, and within it.
+    Run run;
+  };
+
+  struct Batch {
+    int index, stage;
+    int64_t shift = 0;  // Elements from the block's own matrix to the one that the batch is in.
+  };
+
+  __device__ explicit Tile(const Tiling& tiling) : tiling_(tiling) {
+    const MatricesShape& shape = tiling.shape;
+    const uint32_t block = tiling.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    tile_index = tiling.by_parts.quotient(block);
+    part = block - tile_index * tiling.parts;
+    matrix = tiling.by_tiles.quotient(tile_index);
+    first_channel = int64_t{tile_index - matrix * tiling.tiles} * tiling.tile_channels;
+    channels = min(shape.channels - first_channel, int64_t{tiling.tile_channels});
+    depth_ = tiling.by_lanes.quotient(threadIdx.x);
+    lane = threadIdx.x - depth_ * tiling.lanes;
+
+    const int phase = phase_of(depth_), end = phase + positions_in(part);
+    whole_items_ = tiling.by_step.quotient(end);
+    const int left = end - whole_items_ * tiling.step;
+    const auto mask_below = [&](int limit) {
+      if (kAligned) return offset(0) < limit ? F::kWholeChunk : 0;
+      uint32_t mask = 0;
+#pragma unroll
+      for (int i = 0; i < F::kChunk; ++i) mask |= (offset(i) < limit) << i;
+      return mask;
+    };
+    if constexpr (kChannelsLast) {
+      mask_ = depth_ < tiling.depth ? mask_below(channels) : 0;
+      tail_mask_ = depth_ < left ? mask_ : 0;
+      element_ = (matrix * shape.positions + first_position()) * shape.channels + first_channel;
+    } else {
+      mask_ = depth_ < channels ? F::kWholeChunk : 0;
+      tail_mask_ = mask_ & mask_below(left);
+      element_ =
+          (matrix * shape.channels + first_channel + depth_) * shape.positions + first_position();
+    }
+    element_ += offset(0) - phase;
+    head_mask_ = lane == 0 ? ~0u << phase : ~0u;
+    own_items_ = mask_ ? whole_items_ + (tail_mask_ != 0) : 0;
+    this->batches_ = (whole_items_ + (left > 0) + kTileBatch - 1) / kTileBatch;
+    this->stages_ = tiling.stages;
+  }
+
+  __device__ int positions_in(uint32_t which_part) const {
+    const int64_t most = tiling_.part_positions;
+    return min(tiling_.shape.positions - which_part * most, most);
+  }
+
+  __device__ int first_batch_positions(int channel) const {
+    return min(positions_in(part), tiling_.step * kTileBatch - phase_of(channel));
+  }
+
+  // With channels last, the position of an item.
+  __device__ int64_t position(int index) const { return first_position() + index * tiling_.step; }
+
+  // Whether the tile has that position, though perhaps none of this thread's channels.
+  __device__ bool has_position(int index) const {
+    return depth_ < tiling_.depth && depth_ + index * tiling_.step < positions_in(part);
+  }
+
+  __device__ Batch batch_at(int index, int stage) const { return {index, stage}; }
+
+  // kBrief suits a `visit` so short that a second copy, without branches, pays for whole batches.
+  template <bool kBrief = false, typename Visit>
+  __device__ __forceinline__ void for_each_item(const Batch& batch, Visit visit) const {
+    const int first = batch.index * kTileBatch;
+    const auto visit_first = [&](int count) {
+      int64_t element = element_ + batch.shift + first * tiling_.item_stride;
+#pragma unroll
+      for (int i = 0; i < kTileBatch; ++i, element += tiling_.item_stride) {
+        const int index = first + i;
+        uint32_t mask = kSkipsEmpty             ? F::kWholeChunk
+                        : index < whole_items_  ? mask_
+                        : index == whole_items_ ? tail_mask_
+                                                : 0;
+        if (kPhased && i == 0 && first == 0) mask &= head_mask_;
+        const bool cut = kPhased && mask != 0 && mask != F::kWholeChunk;
+        if (i < count) visit(Item{index, batch.stage, i, {element, 0, mask, cut}});
+      }
+    };
+    if (!kSkipsEmpty || (kBrief && own_items_ - first >= kTileBatch))
+      return visit_first(kTileBatch);
+    visit_first(own_items_ - first);
+  }
+
+  __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
+    if constexpr (!kScattered) {
+      for_each_item(batch, [&](const Item& item) {
+        slots_.fetch(slot(item, which), array, item.run, item.nth);
+      });
+    } else {
+      Bits bits[kTileBatch] = {};
+      for_each_item(batch, [&](const Item& item) {
+        load_elements<F>(array, item.run.address(array, 0), item.run.mask, bits[item.nth],
+                         tiling_.lanes);
+      });
+      for_each_item(batch, [&](const Item& item) {
+        slots_.put(slot(item, which), bits[item.nth], item.nth);
+      });
+    }
+  }
+
+  // With one tile of all channels, starts moving the block's first batches of the matrix at `shift`
+  // into the L2 cache.
+  __device__ __forceinline__ void prefetch_part(Array array, int64_t shift, int batches) const {
+    if (kChannelsLast ? threadIdx.x > 0 : lane > 0 || !mask_) return;
+    const int positions = min(positions_in(part), batches * kTileBatch * tiling_.step);
+    prefetch_to_l2(F::address_of(array, element_ + shift),
+                   positions * (kChannelsLast ? channels : 1) * F::element_bytes(array));
+  }
+
+  // Values outside the tile are 0.
+  __device__ __forceinline__ void read(const Item& item, int which, Array array,
+                                       Values& values) const {
+    slots_.read(slot(item, which), array, item.run, 0, values, item.nth);
+  }
+
+  // Reads the first array's values of all items. Those of items that this thread lacks are
+  // arbitrary.
+  __device__ __forceinline__ void read_batch(const Batch& batch, Array array,
+                                             Real (&values)[kTileBatch * F::kChunk]) const {
+#pragma unroll
+    for (int i = 0; i < kTileBatch; ++i) {
+      Values own;
+      slots_.read(batch.stage, array, {0, 0, F::kWholeChunk, false}, 0, own, i);
+#pragma unroll
+      for (int k = 0; k < F::kChunk; ++k) values[i * F::kChunk + k] = own[k];
+    }
+  }
+
+  __device__ __forceinline__ void store(const Item& item, Array array, const Values& values) const {
+    if constexpr (!kScattered) {
+      item.run.store(array, values);
+    } else {
+      Bits bits[1];
+      pack<F>(array, values, bits);
+      store_elements<F>(array, item.run.address(array, 0), item.run.mask, bits[0], tiling_.lanes);
+    }
+  }
+
+  // An entry of the block's table. Channels count from the tile's first.
+  __device__ Real& entry(int field, int channel) const {
+    return table()[field * tiling_.pitch + padded(channel)];
+  }
+
+  // One of this thread's channels. Its entries are arbitrary if the thread is idle there.
+  __device__ int own_channel(int own) const {
+    return kChannelsLast ? offset(own) : min(depth_, channels - 1);
+  }
+
+  __device__ Real own_entry(int field, int own) const { return entry(field, own_channel(own)); }
+
+  // Shares `count` tasks among the block's threads. All threads of a warp call `visit(task, rank,
+  // lanes)` together, so it can reduce across `lanes`; `task` may then be past the last.
+  template <typename Visit>
+  __device__ __forceinline__ static void share(int count, Visit visit) {
+    int lane_bits = min(max(__clz(count) - __clz(blockDim.x), 0), 5);
+    if (lane_bits > 0 && count << lane_bits > blockDim.x) --lane_bits;
+#pragma unroll 1
+    for (int first = threadIdx.x / kWarp * kWarp >> lane_bits; first < count;
+         first += blockDim.x >> lane_bits) {
+      visit(first + (threadIdx.x % kWarp >> lane_bits), threadIdx.x & ((1 << lane_bits) - 1),
+            1 << lane_bits);
+    }
+  }
+
+  // Adds the sums of each of `groups` groups of `group_channels` channels across the block, and has
+  // one thread call `use(group, totals)`. The caller synchronizes before it reads what `use` wrote,
+  // or sums again.
+  template <int kSums, typename Use>
+  __device__ __forceinline__ void sum_groups(int groups, int group_channels,
+                                             const Real (&sums)[kSums][kOwn], Use use) const {
+    static_assert(kSums <= 2);
+    const int contributors = tiling_.contributors();
+    const auto staged = [&](int which, int contributor, int channel) -> Real& {
+      return (&entry(which * contributors + contributor, channel))[tiling_.table_size];
+    };
+    if (depth_ < tiling_.depth) {
+#pragma unroll
+      for (int i = 0; i < kSums * kOwn; ++i) {
+        const int which = i / kOwn, own = i % kOwn;
+        (kChannelsLast ? staged(which, depth_, offset(own)) : staged(which, lane, depth_)) =
+            sums[which][own];
+      }
+    }
+    __syncthreads();
+    share(groups, [&](int group, int rank, int lanes) {
+      Real totals[kSums] = {};
+      const auto add = [&](int contributor, int nth) {
+#pragma unroll
+        for (int i = 0; i < kSums; ++i)
+          totals[i] += staged(i, contributor, group * group_channels + nth);
+      };
+      // The lanes share the longer of the two loops.
+      if (group < groups && (group_channels == 1 || group_channels < contributors)) {
+#pragma unroll 1
+        for (int nth = 0; nth < group_channels; ++nth) {
+#pragma unroll 4
+          for (int i = rank; i < contributors; i += lanes) add(i, nth);
+        }
+      } else if (group < groups) {
+#pragma unroll 1
+        for (int nth = rank; nth < group_channels; nth += lanes) {
+#pragma unroll 4
+          for (int i = 0; i < contributors; ++i) add(i, nth);
+        }
+      }
+      sum_lanes(totals, lanes);
+      if (group < groups && rank == 0) use(group, totals);
+    });
+  }
+
+  template <int kSums, typename Use>
+  __device__ __forceinline__ void sum_channels(const Real (&sums)[kSums][kOwn], Use use) const {
+    sum_groups(channels, 1, sums, use);
+  }
+
+  __device__ Real* table() const {
+    const int chunks = tiling_.arrays * tiling_.stages * kTileBatch;
+    return reinterpret_cast<Real*>(dynamic_shared<Bits>() + chunks * blockDim.x);
+  }
+
+  uint32_t matrix, part;
+  uint32_t tile_index;  // Counting across matrices.
+  int64_t first_channel;
+  int channels;
+  int lane;
+
+ private:
+  // Where element i of this thread's chunk lies along the last axis.
+  __device__ int offset(int i) const {
+    return kScattered ? lane + i * tiling_.lanes : lane * F::kChunk + i;
+  }
+
+  // How far into a chunk the block's part of a channel starts.
+  __device__ int phase_of(int channel) const {
+    if (!kPhased) return 0;
+    const uint32_t row = matrix * tiling_.shape.channels + first_channel + channel;
+    return static_cast<uint32_t>(row * tiling_.shape.positions + first_position()) % F::kChunk;
+  }
+
+  __device__ int64_t first_position() const {
+    return int64_t{part} * tiling_.part_positions + (kChannelsLast ? depth_ : 0);
+  }
+
+  __device__ static int padded(uint32_t channel) { return channel + channel / F::kChunk; }
+
+  __device__ int slot(const Item& item, int which) const {
+    return which * tiling_.stages + item.stage;
+  }
+
+  const Tiling& tiling_;
+  const Slots<F, 1, kTileBatch> slots_;
+  int64_t element_;
+  int depth_, whole_items_, own_items_;
+  uint32_t mask_, head_mask_, tail_mask_;
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,216 @@
+// One thread's part in ColumnTiles.
+#pragma once
+
+#include "device/two_pass_pipeline.cuh"
+#include "layouts/column_words.cuh"
+
+namespace jax_norms {
+
+template <typename AnyWords, int kArrays, int kRowFields>
+class ColumnTile {
+ public:
+  using Words = AnyWords;
+  using Values = typename Words::Values;
+  using RowValues = float[kColumnTileBatch];
+  static constexpr int kOwn = Words::kOwn, kCount = kColumnTileBatch * kOwn;
+
+  // For TwoPassPipeline. Every batch has a stage of its own.
+  struct Batch {
+    int index, stage;
+    int64_t shift;
+  };
+
+  static ColumnTileNeeds needs(int bounded_threads) {
+    return {kOwn, kArrays, kRowFields, bounded_threads};
+  }
+
+  __device__ explicit ColumnTile(const ColumnTiles& layout)
+      : layout_(layout), lane_(threadIdx.x % kWarp), warp_(threadIdx.x / kWarp) {
+    worker = layout.blocks.quotient(blockIdx.x);
+    block_ = blockIdx.x - worker * layout.blocks.value();
+    segment = layout.workers.quotient(worker);
+    first_tile_ = worker - segment * layout.workers.value();
+    first_row_ = (block_ * layout.warps + warp_) * warp_rows();
+    rooms_ = shared_address(dynamic_shared<char>() + warp_ * layout.batches * kStageBytes);
+    asm volatile("" : "+r"(rooms_));  // Or the compiler derives it again at every use.
+    if (clustered()) mailbox().open();
+  }
+
+  // Starts the loads, and calls `work(pipeline)` for each of the worker's tiles. Before that,
+  // `fill(row, entry)` sets each `entry(field)` of the warp's rows that should not be 0.
+  template <typename Fill, typename Work>
+  __device__ __forceinline__ void for_each_tile(const Array (&arrays)[kArrays], Fill fill,
+                                                Work work) {
+    Words ahead = words_to_fetch(0);
+    TwoPassPipeline pipeline(
+        *this, layout_.workers.quotient(layout_.segment_tiles - 1 - first_tile_) + 1,
+        layout_.workers.value(), [&](const Batch& batch) { fetch(ahead, batch, arrays); });
+    visit_rows(warp_rows(), [&](int row, auto entry) {
+#pragma unroll
+      for (int field = 0; field < kRowFields; ++field) entry(field) = 0;
+      if (row < layout_.rows) fill(row, entry);
+    });
+    if (clustered()) mailbox().await_peers();
+    while (!pipeline.done()) {
+      own = words_at(pipeline.shift());
+      if (!pipeline.last()) ahead = words_to_fetch(pipeline.next_shift());
+      work(pipeline);
+    }
+  }
+
+  // Calls `visit(row, entry)` for each of the warp's rows, from one lane.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_row(Visit visit) const {
+    visit_rows(min(warp_rows(), layout_.rows - first_row_), visit);
+  }
+
+  __device__ int batches() const { return layout_.batches; }
+  __device__ int stages() const { return layout_.batches; }
+  __device__ bool leads() const { return first_row_ == 0; }
+
+  // This thread's, `shift` tiles after the worker's first.
+  __device__ Words words_at(uint32_t shift) const {
+    return {layout_, segment, first_tile_ + shift, lane_, first_row_};
+  }
+
+  // Values outside the array are arbitrary.
+  __device__ __forceinline__ void read(const Batch& batch, int which, Values& values) const {
+    __syncwarp();
+    own.read(room(batch.index, which) + lane_ * kWordBytes, values);
+  }
+
+  template <typename... Arrays>
+  __device__ __forceinline__ void clear_outside(const Batch& batch, Arrays&... values) const {
+    const int rows = own.rows_from(batch.index);
+    if (rows >= kColumnTileBatch) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) ((values[i] = keep_if(i / kOwn < rows, values[i], 0)), ...);
+  }
+
+  __device__ __forceinline__ void store(const Batch& batch, Array array,
+                                        const Values& values) const {
+    own.store(layout_, batch.index, array, values);
+  }
+
+  __device__ __forceinline__ void read_rows(const Batch& batch, int field,
+                                            RowValues& values) const {
+    const Bits* from = shared_at<Bits>(entries(batch.index, field));
+    const Bits bits[] = {from[0], from[1]};
+    static_assert(sizeof(bits) == sizeof(values));
+    memcpy(values, bits, sizeof(values));
+  }
+
+  // Sums each value across the tile, and adds that to its entry. They are those of the batch's
+  // rows for `field`, and then for the field after it.
+  __device__ __forceinline__ void add_to_rows(const Batch& batch, int field,
+                                              float (&values)[2 * kColumnTileBatch]) const {
+    if constexpr (Words::kOddRows) {
+#pragma unroll
+      for (float& value : values) value = keep_if(own.home, value, 0);
+    }
+    const float total = sum_and_scatter(values, kWarp);
+    if (lane_ < 2 * kColumnTileBatch)
+      shared_at<float>(entries(batch.index, field))[scattered_index<2 * kColumnTileBatch>()] +=
+          total;
+  }
+
+  // Sums two values for each column across the worker, in a fixed order. All its threads call this.
+  __device__ __forceinline__ void sum_columns(float (&sums)[kOwn][2]) {
+    char* const slots = dynamic_shared<char>() + layout_.warps * layout_.batches * kStageBytes;
+    Sums* const by_warp = reinterpret_cast<Sums*>(slots) + lane_;
+    const auto add_up = [&](const Sums* parts, int count) {
+      Sums total = parts[0];
+#pragma unroll 4
+      for (int part = 1; part < count; ++part) {
+        const Sums next = parts[part * kWarp];
+#pragma unroll
+        for (int i = 0; i < 2 * kOwn; ++i) total.values[i] += next.values[i];
+      }
+      memcpy(sums, &total, sizeof(total));
+    };
+    memcpy(by_warp + warp_ * kWarp, sums, sizeof(Sums));
+    __syncthreads();
+    const int blocks = layout_.blocks.value();
+    if (!clustered() || warp_ < blocks) add_up(by_warp, layout_.warps);
+    // Rounds alternate between two sets of slots, since a peer may be one round ahead.
+    Sums* const by_block = by_warp + (layout_.warps + round_ % 2 * blocks) * kWarp;
+#pragma unroll 1
+    for (int peer = warp_; clustered() && peer < blocks; peer += layout_.warps) {
+#pragma unroll
+      for (int i = 0; i < 2 * kOwn; ++i)
+        mailbox().send(round_, peer, &by_block[block_ * kWarp].values[i], sums[i / 2][i % 2]);
+    }
+    __syncthreads();
+    if (!clustered()) return;
+    mailbox().receive(round_++, blocks * kWarp * sizeof(Sums));
+    add_up(by_block, blocks);
+  }
+
+  uint32_t worker, segment;  // The worker counts across segments.
+  Words own;                 // In the tile of this iteration.
+
+ private:
+  // Shared memory has each warp's stages, and then the slots for sums.
+  static constexpr int kStageBytes = column_stage_bytes(kArrays, kRowFields);
+
+  struct alignas(2 * kOwn * sizeof(float)) Sums {
+    float values[2 * kOwn];
+  };
+
+  __device__ static ClusterMailbox& mailbox() {
+    __shared__ ClusterMailbox shared;
+    return shared;
+  }
+
+  __device__ bool clustered() const { return layout_.blocks.value() > 1; }
+  __device__ int copy_words() const { return Words::kOddRows ? 1 : layout_.copy_words; }
+  __device__ int warp_rows() const { return layout_.batches * kColumnTileBatch; }
+
+  __device__ uint32_t room(int batch, int which) const {
+    return rooms_ + batch * kStageBytes + which * kColumnBatchBytes;
+  }
+
+  __device__ uint32_t entries(int batch, int field) const {
+    return room(batch, kArrays) + field * kColumnTileBatch * sizeof(float);
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void visit_rows(int count, Visit visit) const {
+    __syncwarp();
+#pragma unroll 1
+    for (int i = lane_; i < count; i += kWarp) {
+      visit(first_row_ + i, [&](int field) -> float& {
+        return shared_at<float>(entries(i / kColumnTileBatch, field))[i % kColumnTileBatch];
+      });
+    }
+    __syncwarp();
+  }
+
+  // With copies of several words, the warp takes as many rows at a time.
+  __device__ Words words_to_fetch(uint32_t shift) const {
+    const uint32_t word = lane_ * copy_words();
+    return Words(layout_, segment, first_tile_ + shift, word % kWarp, first_row_ + word / kWarp);
+  }
+
+  __device__ __forceinline__ void fetch(const Words& words, const Batch& batch,
+                                        const Array (&arrays)[kArrays]) const {
+    const auto copy = [&]<int kWords>(std::integral_constant<int, kWords>) {
+#pragma unroll
+      for (int which = 0; which < kArrays; ++which) {
+        words.template fetch<kWords>(layout_, batch.index, arrays[which],
+                                     room(batch.index, which) + lane_ * kWords * kWordBytes);
+      }
+    };
+    __syncwarp();
+    if (copy_words() == 4) return copy(std::integral_constant<int, 4>());
+    if (copy_words() == 2) return copy(std::integral_constant<int, 2>());
+    copy(std::integral_constant<int, 1>());
+  }
+
+  const ColumnTiles& layout_;
+  const int lane_, warp_;
+  int block_, first_row_, round_ = 0;
+  uint32_t first_tile_, rooms_;
+};
+
+}  // namespace jax_norms

@@ -1,0 +1,115 @@
+// One thread's part in StagedRows. Threads differ in their number of batches, so a pass must not
+// reduce until it is over.
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "layouts/staged_rows.h"
+
+namespace jax_norms {
+
+template <typename Real>
+using StagedReducer = Reducer<Real, true, kMinStagedThreads>;
+
+template <typename F>
+class StagedRow : public Pipeline<StagedRow<F>> {
+ public:
+  using Real = typename F::Real;
+  using Run = ChunkRun<F, kBatchChunks>;
+  static constexpr int kCount = Run::kCount;
+  using Values = Real[kCount];
+
+  struct Batch {
+    uint32_t position;  // As in ChunkRun::at.
+    int stage;
+    Run run;
+  };
+
+  __device__ explicit StagedRow(const StagedRows& layout)
+      : place(layout.per_row),
+        row(int64_t{place.worker} * layout.per_row.rows_per_block + place.row),
+        exists(row < layout.rows),
+        layout_(layout) {
+    const int64_t start = row * layout.width;
+    phase_ = static_cast<uint32_t>(start) & (layout.alignment - 1);
+    origin_ = start - phase_;
+    first_position_ = place.block * layout.batches * batch_span() + place.rank * F::kChunk;
+    const uint32_t end = exists ? phase_ + layout.width : 0;
+    int batches = layout.batches;
+#pragma unroll 1
+    while (batches > 0 && position_of(batches - 1) >= end) --batches;
+    this->batches_ = batches;
+    this->stages_ = layout.stages;
+
+    // The batches between these two are whole.
+    const Run first = Run::at(0, first_position_, spacing(), phase_, end);
+    const Run last = Run::at(0, position_of(batches - 1), spacing(), phase_, end);
+    first_mask_ = first.mask;
+    last_mask_ = last.mask;
+    cut_ = first.cut || last.cut;
+  }
+
+  __device__ __forceinline__ Batch batch_at(int index, int stage) const {
+    const uint32_t position = position_of(index);
+    const uint32_t mask = index == 0                    ? first_mask_
+                          : index == this->batches_ - 1 ? last_mask_
+                                                        : Run::kWhole;
+    const bool cut = cut_ && mask != Run::kWhole;
+    return {position, stage, {origin_ + position, static_cast<int>(spacing()), mask, cut}};
+  }
+
+  __device__ __forceinline__ void fetch(const Batch& batch, int which, Array array) const {
+    slots_.fetch(slot(batch, which), array, batch.run);
+  }
+
+  // Values outside the row are `filler`.
+  __device__ __forceinline__ void read(const Batch& batch, int which, Array array, Real filler,
+                                       Values& values) const {
+    slots_.read(slot(batch, which), array, batch.run, filler, values);
+  }
+
+  __device__ __forceinline__ void store_zeros(Array array) const {
+    const Bits zeros[kBatchChunks] = {};
+#pragma unroll 1
+    for (int i = 0; i < this->batches_; ++i) batch_at(i, 0).run.store_bits(array, zeros);
+  }
+
+  // Calls `function(value)` on the value in `column`, if this batch has it.
+  template <typename Function>
+  __device__ __forceinline__ void at_column(const Batch& batch, uint32_t column, Values& values,
+                                            Function function) const {
+    const uint32_t distance = column + phase_ - batch.position;
+    if (distance >= batch_span()) return;
+#pragma unroll
+    for (int c = 0; c < kBatchChunks; ++c) {
+      const uint32_t within = distance - c * spacing();
+      if (within >= F::kChunk) continue;
+#pragma unroll
+      for (int i = 0; i < F::kChunk; ++i) {
+        if (i == within) function(values[c * F::kChunk + i]);
+      }
+    }
+  }
+
+  const ThreadPlace place;
+  const int64_t row;
+  const bool exists;  // The last block may have room for more rows.
+
+ private:
+  __device__ uint32_t spacing() const { return layout_.per_row.threads * F::kChunk; }
+  __device__ uint32_t batch_span() const { return spacing() * kBatchChunks; }
+  __device__ uint32_t position_of(int batch) const {
+    return first_position_ + batch * batch_span();
+  }
+
+  __device__ int slot(const Batch& batch, int which) const {
+    return which * layout_.stages + batch.stage;
+  }
+
+  const StagedRows& layout_;
+  const Slots<F, kBatchChunks> slots_;
+  int64_t origin_;
+  uint32_t phase_, first_position_, first_mask_, last_mask_;
+  bool cut_;
+};
+
+}  // namespace jax_norms

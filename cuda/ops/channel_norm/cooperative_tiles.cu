@@ -1,0 +1,277 @@
+// Group norm in one launch, for matrices of any size up to a few times the GPU's shared memory.
+// With channels last a matrix is a sample, and every block has a part of every group. With channels
+// first it is one group.
+#include "layouts/cooperative_tiles.cuh"
+#include "ops/channel_norm/tiles.cuh"
+
+namespace jax_norms::channel_norm {
+namespace {
+
+constexpr int kChannelFields = kBias + 1;
+
+// Whether matrices differ in their channels.
+template <typename V>
+constexpr bool kMatrixIsGroup = V::kLayout == Layout::kChannelsFirst;
+
+template <typename V>
+__device__ uint32_t first_channel(const ChannelNorm& norm, uint32_t matrix) {
+  if (!kMatrixIsGroup<V>) return 0;
+  return matrix * static_cast<uint32_t>(norm.shape.group_channels) %
+         static_cast<uint32_t>(norm.shape.channels);
+}
+
+template <typename V>
+__device__ __forceinline__ void load_parameters(const ChannelNorm& norm,
+                                                const typename V::Block& tile, uint32_t matrix) {
+#pragma unroll 1
+  for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
+    const uint32_t channel = first_channel<V>(norm, matrix) + c;
+    const float scale = entry_or<float>(norm.affine.scale, 0, channel, 1);
+    tile.entry(kBias, c) = entry_or<float>(norm.affine.bias, 0, channel, 0);
+    tile.entry(kScale, c) = scale;
+  }
+}
+
+// A group's entry in a table of statistics.
+__device__ Normalizer<float> as_statistics(Message message) {
+  return {message.values[0], message.values[1], message.values[2]};
+}
+
+// Like `normalize_batch`, but with all items under way together. This launch has too few warps to
+// hide the latency of the activation otherwise.
+template <typename V>
+__device__ __forceinline__ void normalize_at_once(const ChannelNormForward& norm,
+                                                  const typename V::Block& tile,
+                                                  const ChannelMap<V>& map,
+                                                  const typename V::Block::Batch& batch) {
+  constexpr int kChunk = V::F::kChunk;
+  float x[kTileBatch * kChunk];
+  tile.read_batch(batch, norm.x, x);
+#pragma unroll
+  for (int i = 0; i < kTileBatch * kChunk; ++i) x[i] = map.from_distance(map.distance(x[i], i), i);
+  activate(norm.affine.activation, x);
+  Bits y[kTileBatch];
+  pack<typename V::F>(norm.y, x, y);
+  tile.for_each_item(batch, [&](const auto& item) { item.run.store_bits(norm.y, {y[item.nth]}); });
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
+    cooperative_forward_kernel(const __grid_constant__ CooperativeTiles layout,
+                               const __grid_constant__ ChannelNormForward norm) {
+  const typename V::Block tile(layout.tiling);
+  GridExchange exchange(layout, tile);
+  auto pipeline = exchange.start([&](const auto& batch) { tile.fetch(batch, 0, norm.x); });
+  if (!kMatrixIsGroup<V>) load_parameters<V>(norm, tile, 0);
+  Message* const by_group = exchange.group_table(0);
+  const int group_channels = layout.group_channels.value();
+
+  while (!pipeline.done()) {
+    measure_groups<V>(
+        norm, tile, layout.groups, group_channels, [&](auto visit) { pipeline.peek(visit); },
+        [&](auto visit) {
+          pipeline.first_pass(visit);
+          if (!pipeline.last()) tile.prefetch_part(norm.x, pipeline.next_shift(), layout.ahead);
+        },
+        [&](int group) -> float& { return by_group[group].values[0]; },
+        [&](int own) { return by_group[exchange.group_of(own)].values[0]; },
+        [&](int group) {
+          return layout.tiling.shape.first_element(exchange.matrix(), group * group_channels);
+        },
+        [&](int group, const Moments<float>& moments) {
+          exchange.post(group, {moments.pivot, moments.offset, moments.squares});
+        });
+    exchange.merge([&](int group, const Message* parts, int count, int rank, int lanes) {
+      const Moments<float> moments = merge_moments<float>(
+          count > 0 ? parts[0].values[0] : 0,
+          [&](auto visit) {
+#pragma unroll 2
+            for (int part = rank; part < count; part += lanes) {
+              const auto [pivot, offset, squares] = parts[part].values;
+              visit({static_cast<float>(tile.positions_in(part) * group_channels), pivot, offset,
+                     squares});
+            }
+          },
+          [&](auto& values) { sum_lanes(values, lanes); });
+      return Message{moments.inverse_deviation(norm.epsilon), moments.pivot, moments.offset};
+    });
+    const int64_t matrix = exchange.matrix();
+    if (kMatrixIsGroup<V>) load_parameters<V>(norm, tile, matrix);
+    exchange.receive();
+    // The last block has the least data, and here the others are not waiting for it.
+    if (tile.part + 1 == layout.tiling.parts) {
+#pragma unroll 1
+      for (int group = threadIdx.x; group < layout.groups; group += blockDim.x) {
+        const auto [rstd, pivot, offset] = as_statistics(by_group[group]);
+        save_statistics(norm.statistics, matrix * layout.groups + group, rstd,
+                        {.pivot = pivot, .offset = offset});
+      }
+    }
+
+    const ChannelMap<V> map(
+        tile, [&](int own) { return as_statistics(by_group[exchange.group_of(own)]); });
+    pipeline.second_pass([&](const auto& batch) { normalize_at_once<V>(norm, tile, map, batch); });
+  }
+}
+
+// The last two arrays, [blocks, channels], receive each block's sums of g * normalized and of g.
+template <typename V>
+__global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
+    cooperative_backward_kernel(const __grid_constant__ CooperativeTiles layout,
+                                const __grid_constant__ ChannelNormBackward norm,
+                                Array products_by_block, Array sums_by_block) {
+  constexpr int kOwn = V::Block::kOwn;
+  const typename V::Block tile(layout.tiling);
+  GridExchange exchange(layout, tile);
+  const int group_channels = layout.group_channels.value();
+  // Two tables take turns, so that a matrix's statistics arrive during the round before its own.
+  const auto statistics_in = [&](uint32_t round) { return exchange.group_table(1 + round % 2); };
+  const auto fetch_statistics = [&](uint32_t round, int64_t matrix) {
+#pragma unroll 1
+    for (int group = threadIdx.x; group < layout.groups; group += blockDim.x) {
+      const Parameter given[] = {norm.given.rstd, norm.given.pivot, norm.given.offset};
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        copy_async<sizeof(float)>(shared_address(&statistics_in(round)[group].values[i]),
+                                  given[i].values.as<float>() + (matrix * layout.groups + group));
+      }
+    }
+    commit_copies();
+  };
+  fetch_statistics(exchange.round(), exchange.matrix());
+  auto pipeline = exchange.start([&](const auto& batch) {
+    tile.fetch(batch, 0, norm.x);
+    tile.fetch(batch, 1, norm.d_y);
+  });
+  load_parameters<V>(norm, tile, exchange.matrix());
+  const int channels = kMatrixIsGroup<V> ? norm.shape.channels : tile.channels;
+  const auto total = [&](Array by_block, int channel) -> float& {
+    return by_block.as<float>()[blockIdx.x * channels + channel];
+  };
+#pragma unroll 1
+  for (int c = threadIdx.x; kMatrixIsGroup<V> && products_by_block && c < channels;
+       c += blockDim.x) {
+    total(products_by_block, c) = total(sums_by_block, c) = 0;
+  }
+  pipeline.peek([](const auto&) {});
+  __syncthreads();
+
+  while (!pipeline.done()) {
+    const Message* const by_group = statistics_in(exchange.round());
+    const auto statistics = [&](int own) {
+      return as_statistics(by_group[exchange.group_of(own)]);
+    };
+    const ChannelMap<V> map(tile, statistics);
+    float sums[2][kOwn] = {};
+    pipeline.first_pass([&](const auto& batch) {
+      for_each_gradient<V>(norm, tile, map, 0, batch, [&](const auto& item, auto&... rest) {
+        add_to_sums<V>(item, rest..., sums);
+      });
+    });
+    if (!pipeline.last()) {
+      tile.prefetch_part(norm.x, pipeline.next_shift(), layout.ahead);
+      tile.prefetch_part(norm.d_y, pipeline.next_shift(), layout.ahead);
+    }
+    float scaled[2][kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      sums[0][i] = statistics(i).normalized_sum(sums[0][i], sums[1][i]);
+      scaled[0][i] = sums[0][i] * tile.own_entry(kScale, i);
+      scaled[1][i] = sums[1][i] * tile.own_entry(kScale, i);
+    }
+    tile.sum_groups(layout.groups, group_channels, scaled, [&](int group, const float (&both)[2]) {
+      exchange.post(group, {both[0], both[1]});
+    });
+    if (!pipeline.last())
+      fetch_statistics(exchange.round() + 1, exchange.matrix() + layout.workers);
+    exchange.merge([&](int group, const Message* parts, int count, int rank, int lanes) {
+      float terms[2] = {};
+#pragma unroll 2
+      for (int part = rank; part < count; part += lanes) {
+        terms[0] += parts[part].values[0];
+        terms[1] += parts[part].values[1];
+      }
+      sum_lanes(terms, lanes);
+      if (count > 0) sums_to_terms(norm, as_statistics(by_group[group]).rstd, terms);
+      return Message{terms[0], terms[1]};
+    });
+    // This costs nothing while the block waits, and registers for running totals would slow it.
+    if (products_by_block) {
+      __syncthreads();
+      tile.sum_channels(sums, [&](int c, const float (&both)[2]) {
+        const uint32_t channel = first_channel<V>(norm, exchange.matrix()) + c;
+        float &products = total(products_by_block, channel), &sum = total(sums_by_block, channel);
+        const bool fresh = !kMatrixIsGroup<V> && exchange.round() == 1;
+        const float2 before = fresh ? float2{} : float2{products, sum};
+        products = before.x + both[0];
+        sum = before.y + both[1];
+      });
+    }
+    if (kMatrixIsGroup<V>) load_parameters<V>(norm, tile, exchange.matrix() + layout.workers);
+    exchange.receive();
+
+    const GradientTerms<V> terms([&](int own) {
+      const Message merged = exchange.group_table(0)[exchange.group_of(own)];
+      return GroupTerms<float>{statistics(own), merged.values[0], merged.values[1]};
+    });
+    pipeline.second_pass([&](const auto& batch) {
+      for_each_gradient<V>(norm, tile, map, 0, batch,
+                           [&](const auto& item, const auto& distance, auto& g, float scale) {
+                             terms.apply(map, distance, scale, g);
+                             tile.store(item, norm.d_x, g);
+                           });
+    });
+  }
+}
+
+// Calls `launch(variant, layout)`, if the kernels have that variant and it fits.
+Refusal plan(const ChannelNorm& norm, int arrays, int group_tables, Planner& planner, auto launch) {
+  if (norm.shape.matrices_per_sample() > 1) return "the channels are on a middle axis";
+  if (norm.shape.statistics() >> 30) return "there are too many channels";
+  if (!planner.device.cooperative) return "the GPU cannot promise that all blocks are resident";
+  return with_variant(norm.shape, planner.dtypes, [&]<typename V>(V variant) -> Refusal {
+    if constexpr (V::kAligned && !V::kOnBefore) {
+      auto layout = tuning::cooperative_tiles(
+          norm.shape, {V::needs(arrays), kChannelFields, group_tables}, planner);
+      if (!layout) return "a sample does not fit the GPU's shared memory";
+      const int64_t values = layout->slot_count() * sizeof(Message) / sizeof(float);
+      if (!planner.scratch.has_room(values, DType::kFloat32))
+        return "the scratch memory is too small";
+      layout->slots = planner.scratch.take(values, DType::kFloat32).template as<Message>();
+      return launch(variant, *layout);
+    }
+    return "the last axis is not whole chunks";
+  });
+}
+
+Refusal plan_forward(const ChannelNormForward& norm, Planner& planner) {
+  return plan(norm, 1, 1, planner, [&]<typename V>(V, const CooperativeTiles& layout) {
+    planner.launch(cooperative_forward_kernel<V>, layout.launch_shape(), layout, norm);
+    return kPlanned;
+  });
+}
+
+Refusal plan_backward(const ChannelNormBackward& norm, Planner& planner) {
+  return plan(norm, 2, 3, planner, [&]<typename V>(V, const CooperativeTiles& layout) -> Refusal {
+    const RowsShape by_block = {1, layout.launch_shape().blocks, norm.shape.channels};
+    const int64_t count =
+        norm.d_scale || norm.d_bias ? round_up(by_block.rows * by_block.width, 4) : 0;
+    if (!planner.scratch.has_room(2 * count, DType::kFloat32))
+      return "the scratch memory is too small";
+    const Array products = planner.scratch.take(count, DType::kFloat32);
+    const Array sums = planner.scratch.take(count, DType::kFloat32);
+    planner.launch(cooperative_backward_kernel<V>, layout.launch_shape(), layout, norm, products,
+                   sums);
+    sum_columns(by_block, {products, norm.d_scale}, {sums, norm.d_bias}, planner);
+    return kPlanned;
+  });
+}
+
+}  // namespace
+
+const Family<ChannelNormForward> kCooperativeForward = {"cooperative_tiles", "group_norm y",
+                                                        "mixed_dtypes", plan_forward};
+const Family<ChannelNormBackward> kCooperativeBackward = {"cooperative_tiles", "group_norm d_x",
+                                                          "mixed_dtypes", plan_backward};
+
+}  // namespace jax_norms::channel_norm

@@ -1,0 +1,87 @@
+// The handlers of group norm, and of layer and RMS norm over a middle axis.
+#include "ffi/target.h"
+#include "ops/norm/operands.h"
+#include "plan/policy.h"
+
+namespace jax_norms {
+namespace {
+
+// Group norm takes [segments, samples, before, channels, after]. A norm over a middle axis takes
+// [segments, rows, width, inner].
+ChannelsShape channels_shape(const Dims& dims) {
+  const bool middle = dims.size() == 4;
+  return {dims.at(0), dims.at(1), dims.at(2), dims.at(3), middle ? 1 : dims.at(4), 1, middle};
+}
+
+// Reads the operands and options that both directions have.
+template <size_t kRank>
+struct Reader {
+  Reader(Call& call, ChannelNorm& norm) {
+    const Buffer x = call.operand("x");
+    const auto sizes = x.dims<kRank>();
+    dims.assign(sizes.begin(), sizes.end());
+    compute = compute_dtype(x.dtype());
+    ChannelsShape& shape = norm.shape = channels_shape(dims);
+    norm.job = shape.parameters_on_before ? Job::kMiddleAxis : Job::kGroupNorm;
+    if (shape.parameters_on_before) {
+      norm.centered = call.option<bool>("centered");
+    } else {
+      // A collective's kernels may hold multiprocessors meanwhile. As a feature, that keeps the
+      // call from a family whose blocks wait for each other.
+      call.flag("beside_collectives");
+      shape.group_channels = call.option<int64_t>("set_channels");
+      require(shape.group_channels > 0 && shape.channels % shape.group_channels == 0,
+              "set_channels must divide the channels");
+      require(call.option<double>("scale_offset") == 0, "scale_offset must be 0");
+    }
+    reducible(shape.group_size());
+    require(shape.group_channels == 1 || shape.channels < int64_t{1} << 31, "too many channels");
+    norm.by_group_channels = Divisor(shape.group_channels);
+
+    statistics = {shape.segments, shape.samples, norm.group_of(shape.channels)};
+    parameters = {shape.segments, shape.parameters_on_before ? shape.before : shape.channels};
+    norm.x = x.computed_in(dims, compute);
+    norm.affine = take_affine(call, shape.segments, parameters[1], compute);
+  }
+
+  Dims dims, statistics, parameters;
+  DType compute;
+};
+
+template <size_t kRank>
+Plan forward(Call& call) {
+  ChannelNormForward norm = {};
+  const Reader<kRank> reader(call, norm);
+  norm.epsilon = take_epsilon(call);
+  norm.y = call.result("y").computed_in(reader.dims, reader.compute);
+  norm.statistics = take_statistics_results(call, reader.statistics, reader.compute);
+  return select(norm, call.finish(kChannelNormCommon, feature(norm.job)));
+}
+
+template <size_t kRank>
+Plan backward(Call& call) {
+  ChannelNormBackward norm = {};
+  const Reader<kRank> reader(call, norm);
+  const Statistics saved =
+      take_statistics_operands(call, reader.statistics, reader.compute, norm.centered);
+  const int64_t per_sample = reader.statistics.back();
+  norm.given = {.rstd = {saved.rstd, per_sample},
+                .pivot = {saved.pivot, per_sample},
+                .offset = {saved.offset, per_sample}};
+  norm.d_y = call.operand("d_y").required().computed_in(reader.dims, reader.compute);
+  norm.d_x = call.result("d_x").computed_in(reader.dims, reader.compute);
+  norm.d_scale = call.result("d_scale").exactly(reader.parameters, reader.compute);
+  norm.d_bias = call.result("d_bias").exactly(reader.parameters, reader.compute);
+  return select(norm, call.finish(kChannelNormCommon, feature(norm.job)));
+}
+
+constexpr ScratchSizer kForwardSize = size_scratch<ChannelNormForwardScratch, channels_shape>;
+constexpr ScratchSizer kBackwardSize = size_scratch<ChannelNormBackwardScratch, channels_shape>;
+
+const Register<forward<4>> kColumnForward("jax_norms_column_norm_forward_v1", kForwardSize);
+const Register<backward<4>> kColumnBackward("jax_norms_column_norm_backward_v1", kBackwardSize);
+const Register<forward<5>> kGroupForward("jax_norms_group_norm_forward_v2", kForwardSize);
+const Register<backward<5>> kGroupBackward("jax_norms_group_norm_backward_v2", kBackwardSize);
+
+}  // namespace
+}  // namespace jax_norms

@@ -1,0 +1,299 @@
+// Channel norms on inputs so small that only latency counts. A block takes one group, or a
+// few that share their sectors, with an element or a few for each thread, and does without tables
+// and staging.
+#include "ops/channel_norm/statistics.cuh"
+
+namespace jax_norms::channel_norm {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+template <int kOwn>
+constexpr int kThreadBound = std::min(kMaxThreads, kMaxLowLatencyElements / kOwn);
+
+struct SmallGroups {
+  int group_bits;  // A block has 2^group_bits groups.
+  uint32_t group_size, all_groups;
+  Divisor groups, samples, run, after;  // A run is a group's elements at one `before`.
+  uint32_t gap, sample_size;  // The gap is from the end of a run to the start of the next.
+};
+
+// What a thread knows of each of its elements.
+template <typename F, int kOwn>
+struct Elements {
+  using Real = typename F::Real;
+  using Values = Real[kOwn];
+  static constexpr int kCount = kOwn;
+  uint32_t group, rank, ranks;  // The group counts across samples.
+  uint32_t sample, first_channel;
+  uint32_t index[kOwn];
+  bool has[kOwn];
+  Loading<F> loading[kOwn];  // Until it is `x`.
+  Real x[kOwn], scale[kOwn], bias[kOwn];
+
+  __device__ __forceinline__ Elements(const ChannelNorm& norm, const SmallGroups& layout) {
+    rank = threadIdx.x >> layout.group_bits;
+    ranks = blockDim.x >> layout.group_bits;
+    group = ((blockIdx.x - rank) << layout.group_bits) + threadIdx.x;
+    sample = layout.groups.quotient(group);
+    first_channel =
+        (group - sample * layout.groups.value()) * static_cast<uint32_t>(norm.shape.group_channels);
+    const uint32_t segment = layout.samples.quotient(sample);
+    const uint32_t first = sample * layout.sample_size + first_channel * layout.after.value();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      has[i] = rank + i * ranks < layout.group_size;
+      const uint32_t element = has[i] ? rank + i * ranks : 0;
+      const uint32_t position = layout.run.quotient(element),
+                     within = element - position * layout.run.value();
+      index[i] = first + position * layout.gap + element;
+      const uint32_t entry = norm.shape.parameters_on_before
+                                 ? position
+                                 : first_channel + layout.after.quotient(within);
+      const bool again = kOwn == kManyOwn && i > 0;
+      scale[i] = again ? scale[0] : entry_or<Real>(norm.affine.scale, segment, entry, 1);
+      bias[i] = again ? bias[0] : entry_or<Real>(norm.affine.bias, segment, entry, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) loading[i].start(norm.x, index[i]);
+  }
+
+  __device__ __forceinline__ void subtract_inside(Values& values, Real amount) const {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) values[i] -= has[i] ? amount : 0;
+  }
+
+  // Loads the cotangent of the activation's input, normalizes `x`, and returns the group's rstd.
+  __device__ __forceinline__ Real load_gradients(const ChannelNormBackward& norm, Real (&g)[kOwn]) {
+    Loading<F> d_y[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) d_y[i].start(norm.d_y, index[i]);
+    const Normalizer<Real> statistics = given_statistics<Real>(norm, sample, first_channel);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      g[i] = d_y[i].value(norm.d_y);
+      x[i] = statistics.normalize(loading[i].value(norm.x));
+    }
+    backpropagate(norm.affine.activation, g, [&](int i) { return fma(x[i], scale[i], bias[i]); });
+    return statistics.rstd;
+  }
+};
+
+template <typename F, int kOwn, bool kMeasures>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
+    small_forward_kernel(const __grid_constant__ SmallGroups layout,
+                         const __grid_constant__ ChannelNormForward norm) {
+  using Real = typename F::Real;
+  Normalizer<Real> statistics;
+  Elements<F, kOwn> own(norm, layout);
+  if (!kMeasures) statistics = given_statistics<Real>(norm, own.sample, own.first_channel);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    own.x[i] = !kMeasures || own.has[i] ? own.loading[i].value(norm.x) : 0;
+  if constexpr (kMeasures) {
+    BlockReducer reducer(layout.group_bits);
+    const Moments<Real> moments =
+        measure(norm.centered, own, reducer, static_cast<Real>(layout.group_size), own.x);
+    statistics = {moments.inverse_deviation(norm.epsilon), 0, moments.offset};
+    if (own.rank == 0)
+      save_statistics(norm.statistics, own.group, statistics.rstd, moments, norm.var);
+    if (!norm.y) return;
+  }
+  const Real scale_offset = norm.affine.scale_offset;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    own.x[i] = fma(statistics.normalize(own.x[i]), own.scale[i] + scale_offset, own.bias[i]);
+  }
+  activate(norm.affine.activation, own.x);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (own.has[i]) store_element<F>(norm.y, own.index[i], own.x[i]);
+  }
+}
+
+// For batch norm. With kMeasures the slope and the intercept are not given, but follow from the
+// sums.
+template <typename F, int kOwn, bool kMeasures>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
+    small_backward_kernel(const __grid_constant__ SmallGroups layout,
+                          const __grid_constant__ ChannelNormBackward norm) {
+  using Real = typename F::Real;
+  Elements<F, kOwn> own(norm, layout);
+  Real terms[2] = {};
+  if constexpr (!kMeasures) {
+    terms[0] = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
+    terms[1] = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
+  }
+  Real g[kOwn], sums[2] = {};
+  const Real rstd = own.load_gradients(norm, g);
+  const auto store_gradient = [&](int i) {
+    const Real through_statistics =
+        kMeasures || norm.slope.values ? fma(terms[0], own.x[i], terms[1]) : terms[1];
+    if (norm.d_x)
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
+  };
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (!own.has[i]) continue;
+    sums[0] = fma(g[i], own.x[i], sums[0]);
+    sums[1] += g[i];
+    if (!kMeasures) store_gradient(i);
+  }
+  if (!kMeasures && !norm.d_scale && !norm.d_bias) return;
+  BlockReducer(layout.group_bits).template reduce<Sum>(sums);
+  if (own.rank == 0 && norm.d_scale) norm.d_scale.as<Real>()[own.group] = sums[0];
+  if (own.rank == 0 && norm.d_bias) norm.d_bias.as<Real>()[own.group] = sums[1];
+  if constexpr (kMeasures) {
+    terms[0] = sums[0] * own.scale[0];
+    terms[1] = sums[1] * own.scale[0];
+    sums_to_terms(norm, rstd, terms);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (own.has[i]) store_gradient(i);
+    }
+  }
+}
+
+// The gradient of the parameters at one position on `before`, from a warp.
+template <typename F>
+__device__ __forceinline__ void sum_position(const SmallGroups& layout,
+                                             const ChannelNormBackward& norm, uint32_t position) {
+  using Real = typename F::Real;
+  const uint32_t before = norm.shape.before, channels = norm.shape.channels;
+  const Real scale_offset = norm.affine.scale_offset;
+  const Real scale = entry_or<Real>(norm.affine.scale, 0, position, 1) + scale_offset;
+  const Real bias = entry_or<Real>(norm.affine.bias, 0, position, 0);
+  Real sums[2] = {};
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x % kWarp; first < layout.all_groups; first += kFewOwn * kWarp) {
+    Real normalized[kFewOwn], g[kFewOwn];
+#pragma unroll
+    for (int i = 0; i < kFewOwn; ++i) {
+      const uint32_t group = min(first + i * kWarp, layout.all_groups - 1);
+      const uint32_t index =
+          group + (layout.groups.quotient(group) * (before - 1) + position) * channels;
+      const Normalizer<Real> statistics = {norm.given.rstd.values.as<Real>()[group],
+                                           entry_or<Real>(norm.given.pivot, 0, group, 0),
+                                           entry_or<Real>(norm.given.offset, 0, group, 0)};
+      Loading<F> d_y, x;
+      d_y.start(norm.d_y, index);
+      x.start(norm.x, index);
+      g[i] = d_y.value(norm.d_y);
+      normalized[i] = statistics.normalize(x.value(norm.x));
+    }
+    backpropagate(norm.affine.activation, g,
+                  [&](int i) { return fma(normalized[i], scale, bias); });
+#pragma unroll
+    for (int i = 0; i < kFewOwn; ++i) {
+      if (first + i * kWarp >= layout.all_groups) continue;
+      sums[0] = fma(g[i], normalized[i], sums[0]);
+      sums[1] += g[i];
+    }
+  }
+  reduce_lanes<Sum>(sums, kWarp);
+  if (threadIdx.x % kWarp == 0 && norm.d_scale) norm.d_scale.as<Real>()[position] = sums[0];
+  if (threadIdx.x % kWarp == 0 && norm.d_bias) norm.d_bias.as<Real>()[position] = sums[1];
+}
+
+// For one segment with its parameters on `before`. The blocks after those of the groups read the
+// data again for the parameters' gradients, which is quicker than a second launch.
+template <typename F, int kOwn>
+__global__ void __launch_bounds__(kThreadBound<kOwn>)
+    small_column_backward_kernel(const __grid_constant__ SmallGroups layout,
+                                 const __grid_constant__ ChannelNormBackward norm) {
+  using Real = typename F::Real;
+  const uint32_t group_blocks = layout.all_groups >> layout.group_bits;
+  if (blockIdx.x >= group_blocks) {
+    const uint32_t position = ((blockIdx.x - group_blocks) * blockDim.x + threadIdx.x) / kWarp;
+    if (position < layout.group_size) sum_position<F>(layout, norm, position);
+    return;
+  }
+  Elements<F, kOwn> own(norm, layout);
+  Real g[kOwn], terms[2] = {};
+  const Real scale_offset = norm.affine.scale_offset;
+#pragma unroll
+  for (Real& scale : own.scale) scale += scale_offset;
+  const Real rstd = own.load_gradients(norm, g);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (!own.has[i]) continue;
+    g[i] *= own.scale[i];
+    terms[0] = fma(g[i], own.x[i], terms[0]);
+    terms[1] += g[i];
+  }
+  BlockReducer(layout.group_bits).template reduce<Sum>(terms);
+  sums_to_terms(norm, rstd, terms);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (own.has[i])
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd, fma(terms[0], own.x[i], terms[1])));
+  }
+}
+
+// Launches `pick(format, own)`, the kernel for `own` elements a thread. After the blocks of the
+// groups come at least `extra_warps` warps.
+Refusal plan(const auto& norm, int64_t extra_warps, Planner& planner, auto pick) {
+  const ChannelsShape shape = norm.shape;
+  const int64_t size = shape.group_size(), run = shape.group_channels * shape.after;
+  if (size > kMaxLowLatencyElements) return "a group does not fit the registers of a block";
+  if (shape.elements() >> 31) return "there are too many groups";
+  const auto [group_bits, slots, wanted] = tuning::small_groups(shape, planner);
+  // Many elements are only for groups with one entry of the parameters.
+  const int own = wanted > kFewOwn && shape.group_channels == 1 && !shape.parameters_on_before
+                      ? kManyOwn
+                  : wanted > 1 || size << group_bits > kMaxThreads ? kFewOwn
+                                                                   : 1;
+  const int64_t threads = round_up(ceil_div(size, own) << group_bits, kWarp);
+  const SmallGroups layout = {group_bits,
+                              static_cast<uint32_t>(size),
+                              static_cast<uint32_t>(shape.groups()),
+                              Divisor(shape.channels / shape.group_channels),
+                              Divisor(shape.samples),
+                              Divisor(run),
+                              Divisor(shape.after),
+                              static_cast<uint32_t>(shape.channels * shape.after - run),
+                              static_cast<uint32_t>(shape.before * shape.channels * shape.after)};
+  with_format(planner.dtypes, [&](auto format) {
+    planner.launch(
+        own == 1         ? pick(format, std::integral_constant<int, 1>())
+        : own == kFewOwn ? pick(format, std::integral_constant<int, kFewOwn>())
+                         : pick(format, std::integral_constant<int, kManyOwn>()),
+        {(shape.groups() >> group_bits) + ceil_div(extra_warps, threads / kWarp), threads}, layout,
+        norm);
+  });
+  return kPlanned;
+}
+
+Refusal plan_forward(const ChannelNormForward& norm, Planner& planner) {
+  return plan(norm, 0, planner, [&]<typename F, typename Own>(F, Own) {
+    return norm.job == Job::kBatchApply ? small_forward_kernel<F, Own::value, false>
+                                        : small_forward_kernel<F, Own::value, true>;
+  });
+}
+
+Refusal plan_backward(const ChannelNormBackward& norm, Planner& planner) {
+  const bool middle = norm.job == Job::kMiddleAxis;
+  if (middle && (norm.shape.segments > 1 || !norm.d_x))
+    return "a middle axis needs d_x, and one segment";
+  return plan(norm, middle && (norm.d_scale || norm.d_bias) ? norm.shape.before : 0, planner,
+              [&]<typename F, typename Own>(F, Own) {
+                return middle ? small_column_backward_kernel<F, std::min(Own::value, kFewOwn)>
+                       : norm.job == Job::kBatchApply ? small_backward_kernel<F, Own::value, false>
+                                                      : small_backward_kernel<F, Own::value, true>;
+              });
+}
+
+}  // namespace
+
+const Family<ChannelNormForward> kLowLatencyForward = {
+    .name = "low_latency",
+    .takes =
+        "group_norm middle_axis batch_training batch_apply segments mixed_dtypes float64 "
+        "beside_collectives",
+    .plan = plan_forward};
+const Family<ChannelNormBackward> kLowLatencyBackward = {
+    .name = "low_latency",
+    .takes = "middle_axis batch_training batch_apply segments mixed_dtypes float64",
+    .plan = plan_backward};
+
+}  // namespace jax_norms::channel_norm

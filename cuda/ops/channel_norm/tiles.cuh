@@ -1,0 +1,312 @@
+// What the kernels on channel tiles share: a block's table, and the steps of both passes on one
+// thread's batches, in whatever order those arrive.
+#pragma once
+
+#include "layouts/channel_tiles.cuh"
+#include "ops/channel_norm/statistics.cuh"
+
+namespace jax_norms::channel_norm {
+
+enum class Layout { kChannelsFirst, kChannelsLast, kParametersOnBefore };
+
+// The block's table. The last three are sums, which other blocks of the cluster read.
+enum Field : int { kScale, kBias, kRstd, kPivot, kOffset, kSlope, kIntercept, kOwn0, kOwn1, kOwn2 };
+static_assert(kOwn2 + 1 == kTableFields);
+
+// The variant of a kernel that suits some arrays.
+template <typename AnyFormat, bool kIsAligned, Layout kAnyLayout>
+struct TileVariant {
+  using F = AnyFormat;
+  using Real = typename F::Real;
+  using Block = Tile<F, kIsAligned, kAnyLayout != Layout::kChannelsFirst,
+                     kIsAligned && kAnyLayout != Layout::kParametersOnBefore>;
+  static constexpr bool kAligned = kIsAligned;
+  static constexpr Layout kLayout = kAnyLayout;
+  static constexpr bool kOnBefore = kAnyLayout == Layout::kParametersOnBefore;
+
+  static TileNeeds needs(int arrays) { return {F::kChunk, kAligned, arrays, kOnBefore}; }
+};
+
+// Returns `function(variant)`.
+auto with_variant(ChannelsShape shape, DataTypes dtypes, auto function) {
+  const auto with_layout = [&]<typename F, bool kAligned>(F, std::bool_constant<kAligned>) {
+    if (shape.parameters_on_before)
+      return function(TileVariant<F, kAligned, Layout::kParametersOnBefore>());
+    if (shape.after == 1) return function(TileVariant<F, kAligned, Layout::kChannelsLast>());
+    return function(TileVariant<F, kAligned, Layout::kChannelsFirst>());
+  };
+  const int64_t last = shape.after == 1 ? shape.channels : shape.after;
+  return with_format(dtypes, [&]<typename F>(F format) {
+    if constexpr (std::is_same_v<typename F::Real, double>) {
+      return with_layout(format, std::false_type());
+    } else {
+      if (last % F::kChunk == 0) return with_layout(format, std::true_type());
+      if (shape.after > 1) return function(TileVariant<F, false, Layout::kChannelsFirst>());
+      if (last % MixedFormat::kChunk == 0) return with_layout(MixedFormat(), std::true_type());
+      return with_layout(MixedFormat(), std::false_type());
+    }
+  });
+}
+
+// The sample and the segment that a block works on.
+struct TileOwner {
+  uint32_t sample, segment;
+
+  __device__ TileOwner(const ChannelsShape& shape, uint32_t matrix)
+      : sample(shape.matrices_per_sample() == 1 ? matrix
+                                                : matrix / static_cast<uint32_t>(shape.before)),
+        segment(shape.segments == 1 ? 0 : sample / static_cast<uint32_t>(shape.samples)) {}
+};
+
+// Fills the table with all that is given for the tile's channels.
+template <typename V, typename Norm>
+__device__ __forceinline__ void load_table(const Norm& norm, const typename V::Block& tile,
+                                           TileOwner owner) {
+  using Real = typename V::Real;
+#pragma unroll 1
+  for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
+    int64_t channel = tile.first_channel + c;
+    if (V::kLayout == Layout::kChannelsLast && norm.repeats.value() > 1) {
+      channel = norm.repeats.quotient(channel);
+    } else if (V::kLayout == Layout::kChannelsLast && norm.folds > 1) {
+      channel -= norm.period.quotient(channel) * norm.period.value();
+    }
+    const Real scale =
+        V::kOnBefore ? 1 : entry_or<Real>(norm.affine.scale, owner.segment, channel, 1);
+    const Real bias =
+        V::kOnBefore ? 0 : entry_or<Real>(norm.affine.bias, owner.segment, channel, 0);
+    Real slope, intercept;
+    constexpr bool kBackward = std::is_same_v<Norm, ChannelNormBackward>;
+    if constexpr (kBackward) {
+      slope = entry_or<Real>(norm.slope, owner.sample, channel, 0);
+      intercept = entry_or<Real>(norm.intercept, owner.sample, channel, 0);
+    }
+    // All the loads come first, so that they are waited for together.
+    const Normalizer<Real> statistics =
+        given_statistics<Real>(norm, owner.sample, norm.group_of(channel));
+    tile.entry(kScale, c) = scale;
+    tile.entry(kBias, c) = bias;
+    tile.entry(kRstd, c) = statistics.rstd;
+    tile.entry(kPivot, c) = statistics.pivot;
+    tile.entry(kOffset, c) = statistics.offset;
+    if constexpr (kBackward) {
+      tile.entry(kSlope, c) = slope;
+      tile.entry(kIntercept, c) = intercept;
+    }
+  }
+}
+
+template <typename Block>
+__device__ Normalizer<typename Block::Real> statistics_of(const Block& tile, int channel) {
+  return {tile.entry(kRstd, channel), tile.entry(kPivot, channel), tile.entry(kOffset, channel)};
+}
+
+// For a thread's channels, `(x - pivot) * gain + shift`: the activation's input, or the normalized
+// value if the parameters are on `before`.
+template <typename V>
+struct ChannelMap {
+  using Real = typename V::Real;
+  static constexpr int kOwn = V::Block::kOwn;
+  Real pivot[kOwn], gain[kOwn], shift[kOwn];
+
+  // `statistics(own)` gives those of one of the thread's channels.
+  template <typename Statistics>
+  __device__ __forceinline__ ChannelMap(const typename V::Block& tile, Statistics statistics) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const Normalizer<Real> own = statistics(i);
+      pivot[i] = own.pivot;
+      gain[i] = own.rstd * tile.own_entry(kScale, i);
+      shift[i] = fma(-own.offset, gain[i], tile.own_entry(kBias, i));
+    }
+  }
+
+  __device__ __forceinline__ explicit ChannelMap(const typename V::Block& tile)
+      : ChannelMap(tile, [&](int own) { return statistics_of(tile, tile.own_channel(own)); }) {}
+
+  __device__ Real distance(Real x, int i) const { return x - pivot[i % kOwn]; }
+  __device__ Real from_distance(Real distance, int i) const {
+    return fma(distance, gain[i % kOwn], shift[i % kOwn]);
+  }
+};
+
+// The parameters of the positions in one batch, if they are on `before`. Loading them together
+// costs one wait rather than one for each item.
+template <typename V>
+struct PositionParameters {
+  using Real = typename V::Real;
+  Real scale[kTileBatch], bias[kTileBatch];
+
+  __device__ __forceinline__ PositionParameters(const Affine& affine, const typename V::Block& tile,
+                                                uint32_t segment,
+                                                const typename V::Block::Batch& batch) {
+    if constexpr (V::kOnBefore) {
+      const Real scale_offset = affine.scale_offset;
+      tile.for_each_item(batch, [&](const auto& item) {
+        const int64_t position = item.run.mask ? tile.position(item.index) : 0;
+        scale[item.nth] = entry_or<Real>(affine.scale, segment, position, 1) + scale_offset;
+        bias[item.nth] = entry_or<Real>(affine.bias, segment, position, 0);
+      });
+    }
+  }
+};
+
+// Has one thread call `use(group, moments)` for the block's part of each group. `peek(visit)`
+// visits the first batch and `for_each_batch(visit)` all. `pivot_of(group)` is a place in shared
+// memory, and `own_pivot(own)` reads the one for a channel of this thread. `element_of(group)` is
+// an index in x.
+template <typename V, typename Peek, typename ForEachBatch, typename PivotOf, typename OwnPivot,
+          typename ElementOf, typename Use>
+__device__ __forceinline__ void measure_groups(const ChannelNormForward& norm,
+                                               const typename V::Block& tile, int groups,
+                                               int group_channels, Peek peek,
+                                               ForEachBatch for_each_batch, PivotOf pivot_of,
+                                               OwnPivot own_pivot, ElementOf element_of, Use use) {
+  using Real = typename V::Real;
+  constexpr int kOwn = V::Block::kOwn, kChunk = V::F::kChunk;
+
+  // The mean of the first batch is near enough to the mean of all, even if it has an outlier.
+  Real first[1][kOwn] = {};
+  peek([&](const auto& batch) {
+    tile.template for_each_item<true>(batch, [&](const auto& item) {
+      Real x[kChunk];
+      tile.read(item, 0, norm.x, x);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) first[0][i % kOwn] += x[i];
+    });
+  });
+  tile.sum_groups(groups, group_channels, first, [&](int group, const Real(&total)[1]) {
+    const Real count = tile.first_batch_positions(group * group_channels) * group_channels;
+    Real mean = norm.centered ? divide(total[0], count) : 0;
+    if (mean_error(mean) * mean_error(mean) > static_cast<Real>(norm.epsilon)) [[unlikely]] {
+      Loading<typename V::F> element;
+      element.start(norm.x, element_of(group));
+      mean = exact_if_constant(mean, element.value(norm.x));
+    }
+    pivot_of(group) = mean;
+  });
+  __syncthreads();
+
+  Real pivot[kOwn], sums[2][kOwn] = {};
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) pivot[i] = own_pivot(i);
+  for_each_batch([&](const auto& batch) {
+    tile.template for_each_item<true>(batch, [&](const auto& item) {
+      if (!item.run.mask) return;
+      Real x[kChunk];
+      tile.read(item, 0, norm.x, x);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const Real distance = V::kAligned || item.run.has(i) ? x[i] - pivot[i % kOwn] : 0;
+        sums[0][i % kOwn] += distance;
+        sums[1][i % kOwn] = fma(distance, distance, sums[1][i % kOwn]);
+      }
+    });
+  });
+  tile.sum_groups(groups, group_channels, sums, [&](int group, const Real(&totals)[2]) {
+    const Real count = tile.positions_in(tile.part) * group_channels;
+    use(group,
+        Moments<Real>::around(pivot_of(group), count, norm.centered ? totals[0] : 0, totals[1]));
+  });
+}
+
+template <typename V>
+__device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
+                                                const typename V::Block& tile,
+                                                const ChannelMap<V>& map, uint32_t segment,
+                                                const typename V::Block::Batch& batch) {
+  const PositionParameters<V> parameters(norm.affine, tile, segment, batch);
+  tile.for_each_item(batch, [&](const auto& item) {
+    typename V::Real x[V::F::kChunk];
+    tile.read(item, 0, norm.x, x);
+#pragma unroll
+    for (int i = 0; i < V::F::kChunk; ++i) {
+      x[i] = map.from_distance(map.distance(x[i], i), i);
+      if constexpr (V::kOnBefore)
+        x[i] = fma(x[i], parameters.scale[item.nth], parameters.bias[item.nth]);
+    }
+    activate(norm.affine.activation, x);
+    tile.store(item, norm.y, x);
+  });
+}
+
+// Calls `visit(item, distance, g, scale)` for each item, where `distance` is x - pivot, and `scale`
+// is the position's, or 1.
+template <typename V, typename Visit>
+__device__ __forceinline__ void for_each_gradient(const ChannelNormBackward& norm,
+                                                  const typename V::Block& tile,
+                                                  const ChannelMap<V>& map, uint32_t segment,
+                                                  const typename V::Block::Batch& batch,
+                                                  Visit visit) {
+  using Real = typename V::Real;
+  constexpr int kChunk = V::F::kChunk;
+  const PositionParameters<V> parameters(norm.affine, tile, segment, batch);
+  tile.for_each_item(batch, [&](const auto& item) {
+    Real distance[kChunk], g[kChunk];
+    tile.read(item, 0, norm.x, distance);
+    tile.read(item, 1, norm.d_y, g);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) distance[i] = map.distance(distance[i], i);
+    backpropagate(norm.affine.activation, g, [&](int i) {
+      const Real mapped = map.from_distance(distance[i], i);
+      return V::kOnBefore ? fma(mapped, parameters.scale[item.nth], parameters.bias[item.nth])
+                          : mapped;
+    });
+    const Real scale = V::kOnBefore ? parameters.scale[item.nth] : Real{1};
+    visit(item, distance, g, scale);
+  });
+}
+
+// Adds an item to each channel's sums of scale * g * distance and of scale * g.
+template <typename V, typename Real = typename V::Real>
+__device__ __forceinline__ void add_to_sums(const typename V::Block::Item& item,
+                                            const typename V::Block::Values& distance,
+                                            const typename V::Block::Values& g, Real scale,
+                                            Real (&sums)[2][V::Block::kOwn]) {
+  constexpr int kOwn = V::Block::kOwn;
+  if (!item.run.mask) return;
+#pragma unroll
+  for (int i = 0; i < V::F::kChunk; ++i) {
+    const Real scaled = V::kAligned || item.run.has(i) ? g[i] * scale : 0;
+    sums[0][i % kOwn] = fma(scaled, distance[i], sums[0][i % kOwn]);
+    sums[1][i % kOwn] += scaled;
+  }
+}
+
+template <typename Real>
+struct GroupTerms {
+  Normalizer<Real> statistics;
+  Real slope, intercept;
+};
+
+// The slope and the intercept of a thread's channels, restated for the distance from the pivot.
+template <typename V>
+struct GradientTerms {
+  using Real = typename V::Real;
+  using Values = typename V::Block::Values;
+  static constexpr int kOwn = V::Block::kOwn;
+  Real slope[kOwn], intercept[kOwn];
+
+  // `terms_of(own)` gives the GroupTerms of one of the thread's channels.
+  template <typename TermsOf>
+  __device__ __forceinline__ explicit GradientTerms(TermsOf terms_of) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const GroupTerms<Real> own = terms_of(i);
+      slope[i] = own.slope * own.statistics.rstd;
+      intercept[i] = fma(-own.statistics.offset, slope[i], own.intercept);
+    }
+  }
+
+  // Turns `g` into d_x.
+  __device__ __forceinline__ void apply(const ChannelMap<V>& map, const Values& distance,
+                                        Real scale, Values& g) const {
+#pragma unroll
+    for (int i = 0; i < V::F::kChunk; ++i) {
+      g[i] = fma(g[i] * scale, map.gain[i % kOwn],
+                 fma(slope[i % kOwn], distance[i], intercept[i % kOwn]));
+    }
+  }
+};
+
+}  // namespace jax_norms::channel_norm

@@ -1,0 +1,305 @@
+// The backward pass on channel tiles: in one launch if a cluster holds them, and otherwise in two
+// passes over the data.
+#include "ops/channel_norm/tiles.cuh"
+
+namespace jax_norms::channel_norm {
+namespace {
+
+// Where a launch leaves its sums of g * normalized and of g.
+struct SumBuffers {
+  Array
+      by_channel[2];  // [matrices, parts, channels], or [matrices, channels] from a resident tile.
+  Array by_tile[2];   // [matrices, tiles, before]
+};
+
+// Adds up the sums in the cluster's tables, and turns them into each channel's terms.
+template <typename V>
+__device__ __forceinline__ void merge_resident_groups(const ChannelNormBackward& norm,
+                                                      const Tiling& tiling,
+                                                      const typename V::Block& tile,
+                                                      const SumBuffers& buffers) {
+  using Real = typename V::Real;
+  for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Real total = fold<Sum, kMaxCluster>([&](int part) {
+        return part < tiling.parts ? peer_value(tile.entry(kOwn0 + i, c), part, tiling.parts) : 0;
+      });
+      tile.entry(kSlope + i, c) = total * tile.entry(kScale, c);
+      if (tile.part == 0 && buffers.by_channel[i]) {
+        buffers.by_channel[i]
+            .as<Real>()[tile.matrix * norm.shape.channels + tile.first_channel + c] = total;
+      }
+    }
+  }
+  __syncthreads();
+  const int group_channels = norm.shape.group_channels, groups = tile.channels / group_channels;
+  tile.share(groups, [&](int group, int rank, int lanes) {
+    const int first = group * group_channels, end = group < groups ? first + group_channels : 0;
+    Real terms[2] = {};
+    for (int c = first + rank; c < end; c += lanes) {
+      terms[0] += tile.entry(kSlope, c);
+      terms[1] += tile.entry(kIntercept, c);
+    }
+    sum_lanes(terms, lanes);
+    if (group < groups) sums_to_terms(norm, tile.entry(kRstd, first), terms);
+    for (int c = first + rank; c < end; c += lanes) {
+      tile.entry(kSlope, c) = terms[0];
+      tile.entry(kIntercept, c) = terms[1];
+    }
+  });
+}
+
+// Adds each item's two sums across the tile's channels, and stores them for its position.
+template <typename Block, typename Real>
+__device__ __forceinline__ void store_position_sums(const Tiling& tiling, const Block& tile,
+                                                    int batch, Real (&sums)[2 * kTileBatch],
+                                                    const SumBuffers& buffers) {
+  const auto store = [&](int which, Real total) {
+    const int item = batch * kTileBatch + which / 2;
+    Real* to = (which % 2 ? buffers.by_tile[1] : buffers.by_tile[0]).template as<Real>();
+    if (to && tile.has_position(item))
+      to[tile.tile_index * tiling.shape.positions + tile.position(item)] = total;
+  };
+  if (tiling.lanes >= 2 * kTileBatch) {
+    const Real total = sum_and_scatter(sums, tiling.lanes);
+    if (tile.lane < 2 * kTileBatch) store(scattered_index<2 * kTileBatch>(), total);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kTileBatch; ++i) {
+#pragma unroll 1
+    for (int distance = 1; distance < tiling.lanes; distance *= 2)
+      sums[i] += __shfl_xor_sync(~0u, sums[i], distance);
+    if (tile.lane == 0) store(i, sums[i]);
+  }
+}
+
+// The compiler takes 98 registers for 16-bit data with channels last. A higher bound holds it to
+// 96, which leaves room for a quarter more threads.
+template <typename V>
+constexpr int kThreadBound =
+    V::F::kChunk == 8 && V::kLayout == Layout::kChannelsLast ? 640 : kMaxTileBlock;
+
+// A launch that measures and applies without a resident tile does both in one pass. That is
+// right only if the slope and the intercept are 0.
+template <typename V>
+__global__ void __launch_bounds__(kThreadBound<V>)
+    tiles_backward_kernel(const __grid_constant__ Tiling tiling,
+                          const __grid_constant__ ChannelNormBackward norm, Phases phases,
+                          const __grid_constant__ SumBuffers buffers) {
+  using Real = typename V::Real;
+  constexpr int kOwn = V::Block::kOwn, kChunk = V::F::kChunk;
+  const typename V::Block tile(tiling);
+  const auto fetch = [&](const auto& batch) {
+    tile.fetch(batch, 0, norm.x);
+    tile.fetch(batch, 1, norm.d_y);
+  };
+  tile.start(fetch);
+  const TileOwner owner(norm.shape, tile.matrix);
+  load_table<V>(norm, tile, owner);
+  __syncthreads();
+  const ChannelMap<V> map(tile);
+
+  if (phases.measures) {
+    Real sums[2][kOwn] = {};
+    const auto add = [&](const auto& item, const auto& distance, auto& g, Real scale) {
+      add_to_sums<V>(item, distance, g, scale, sums);
+      if (!V::kOnBefore && phases.applies && !tiling.resident) {
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) g[i] *= map.gain[i % kOwn];
+        tile.store(item, norm.d_x, g);
+      }
+    };
+    tile.for_each_batch(fetch, [&](const auto& batch) {
+      for_each_gradient<V>(norm, tile, map, owner.segment, batch, add);
+    });
+    tile.sum_channels(sums, [&](int c, Real(&totals)[2]) {
+      totals[0] = statistics_of(tile, c).normalized_sum(totals[0], totals[1]);
+      const int64_t row = int64_t{tile.matrix} * tiling.parts + tile.part;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (tiling.resident) {
+          tile.entry(kOwn0 + i, c) = totals[i];
+        } else {
+          buffers.by_channel[i].as<Real>()[row * norm.shape.channels + tile.first_channel + c] =
+              totals[i];
+        }
+      }
+    });
+    if (!tiling.resident) return;
+  }
+  const SharedTables tables(tiling.resident ? tiling.parts : 1);
+  if (tiling.resident) {
+    tables.read([&] { merge_resident_groups<V>(norm, tiling, tile, buffers); });
+    __syncthreads();
+  }
+
+  if (phases.applies) {
+    const GradientTerms<V> terms([&](int own) {
+      return GroupTerms<Real>{statistics_of(tile, tile.own_channel(own)),
+                              tile.own_entry(kSlope, own), tile.own_entry(kIntercept, own)};
+    });
+    tile.for_each_batch(fetch, [&](const auto& batch) {
+      Real by_position[2 * kTileBatch] = {};
+      for_each_gradient<V>(
+          norm, tile, map, owner.segment, batch,
+          [&](const auto& item, const auto& distance, auto& g, Real scale) {
+#pragma unroll
+            for (int i = 0; i < kChunk; ++i) {
+              if (!V::kOnBefore || !item.run.has(V::kAligned ? 0 : i)) continue;
+              Real* own = by_position + 2 * item.nth;
+              own[0] = fma(g[i], map.from_distance(distance[i], i), own[0]);
+              own[1] += g[i];
+            }
+            if (V::kOnBefore || tiling.resident || norm.slope.values || norm.intercept.values) {
+              terms.apply(map, distance, scale, g);
+            } else {
+          // With given statistics, an x that is not finite must not reach its gradient.
+#pragma unroll
+              for (int i = 0; i < kChunk; ++i) g[i] *= map.gain[i % kOwn];
+            }
+            if (norm.d_x) tile.store(item, norm.d_x, g);
+          });
+      if (V::kOnBefore && (buffers.by_tile[0] || buffers.by_tile[1]))
+        store_position_sums(tiling, tile, batch.index, by_position, buffers);
+    });
+  }
+  tables.close();
+}
+
+// Turns each group's sums [samples, channels] into the slope and intercept of its channels.
+template <typename Real>
+__global__ void __launch_bounds__(GroupMerge::kMaxThreads)
+    group_terms_kernel(const __grid_constant__ GroupMerge merge,
+                       const __grid_constant__ ChannelNormBackward norm, Array products,
+                       Array sums) {
+  const ThreadPlace place(merge.per_row);
+  const uint32_t group = blockIdx.x * merge.per_row.rows_per_block + place.row;
+  const uint32_t count = group < merge.groups ? merge.parts : 0;
+  const uint32_t sample = merge.groups_per_sample.quotient(group);
+  const uint32_t segment =
+      norm.shape.segments == 1 ? 0 : sample / static_cast<uint32_t>(norm.shape.samples);
+  const int64_t first = int64_t{group} * merge.parts;
+  Real terms[2] = {};
+#pragma unroll 1
+  for (int64_t i = first + place.rank; i < first + count; i += merge.per_row.threads) {
+    const Real scale =
+        norm.shape.parameters_on_before
+            ? 1
+            : entry_or<Real>(norm.affine.scale, segment, i - sample * merge.channels, 1);
+    terms[0] = fma(scale, products.as<Real>()[i], terms[0]);
+    terms[1] = fma(scale, sums.as<Real>()[i], terms[1]);
+  }
+  Reducer<Real, false>(merge.per_row, 0).template reduce<Sum>(terms);
+  if (count > 0) sums_to_terms(norm, given_statistics<Real>(norm, 0, group).rstd, terms);
+#pragma unroll 1
+  for (int64_t i = first + place.rank; i < first + count; i += merge.per_row.threads) {
+    norm.slope.values.as<Real>()[i] = terms[0];
+    norm.intercept.values.as<Real>()[i] = terms[1];
+  }
+}
+
+// The parameters' gradients, from where the launch that has whole groups, or that applies, leaves
+// its sums.
+struct ParameterSums {
+  ParameterSums(const ChannelNormBackward& norm, Planner& planner)
+      : scratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype)),
+        by_sample(norm, scratch) {
+    const Array totals[] = {norm.d_scale, norm.d_bias};
+    for (int i = 0; i < 2; ++i) {
+      if (norm.job != Job::kMiddleAxis) buffers.by_channel[i] = by_sample.arrays[i];
+      if (norm.job == Job::kMiddleAxis && totals[i]) buffers.by_tile[i] = scratch.by_tile[i];
+    }
+  }
+
+  void add_up(const ChannelNormBackward& norm, int64_t tiles, Planner& planner) const {
+    if (norm.job != Job::kMiddleAxis) return by_sample.add_up(norm, planner);
+    sum_columns({norm.shape.segments, norm.shape.samples * tiles, norm.shape.before},
+                {buffers.by_tile[0], norm.d_scale}, {buffers.by_tile[1], norm.d_bias}, planner);
+  }
+
+  const ChannelNormBackwardScratch scratch;
+  const SampleSums by_sample;
+  SumBuffers buffers = {};
+};
+
+Refusal plan_resident(const ChannelNormBackward& norm, Planner& planner) {
+  return with_variant(norm.shape, planner.dtypes, [&]<typename V>(V) -> Refusal {
+    const auto tiling = tuning::resident_tiles(norm.shape, V::needs(2), planner);
+    if (!tiling) return "a group does not fit the shared memory of a cluster";
+    const ParameterSums sums(norm, planner);
+    planner.launch(tiles_backward_kernel<V>, tiling->launch_shape(), *tiling, norm,
+                   {true, norm.d_x || V::kOnBefore}, sums.buffers);
+    sums.add_up(norm, tiling->tiles, planner);
+    return kPlanned;
+  });
+}
+
+Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
+  const ChannelsShape shape = given.shape;
+  const ParameterSums sums(given, planner);
+  ChannelNormBackward norm = given;
+  const int64_t most_parts = tuning::join_rows(norm, true);
+  // With given statistics the sums serve only the parameters, and d_x need not wait for them.
+  const bool derives = norm.job != Job::kBatchApply;
+  const bool measures = derives || norm.d_scale || norm.d_bias;
+  const bool one_pass = measures && !derives && !norm.slope.values && !norm.intercept.values;
+  const bool applies = norm.d_x || norm.job == Job::kMiddleAxis;
+  PartialSum by_channel[2];
+  for (int i = 0; i < 2; ++i) {
+    const Array wanted = sums.buffers.by_channel[i];
+    by_channel[i] = {sums.scratch.parts[i], wanted || !derives ? wanted : sums.scratch.sums[i]};
+  }
+
+  with_variant(norm.shape, planner.dtypes, [&]<typename V>(V) {
+    const auto launch = [&](Phases phases, SumBuffers buffers) {
+      Tiling tiling =
+          tuning::streamed_tiles(norm.shape.matrices(), V::needs(2), phases, most_parts, planner);
+      tiling.reversed = !phases.measures;
+      planner.launch(tiles_backward_kernel<V>, tiling.launch_shape(), tiling, norm, phases,
+                     buffers);
+      return tiling;
+    };
+    if (measures) {
+      const Tiling tiling =
+          launch({true, one_pass && applies}, {{by_channel[0].partials, by_channel[1].partials}});
+      const int64_t samples = shape.segments * shape.samples;
+      const int64_t rows = norm.shape.matrices_per_sample() * tiling.parts * norm.folds;
+      if (norm.repeats.value() > 1) {
+        sum_groups({samples, rows, norm.shape.channels, norm.repeats.value()}, by_channel[0],
+                   by_channel[1], planner);
+      } else {
+        sum_columns({samples, rows, shape.channels}, by_channel[0], by_channel[1], planner);
+      }
+    }
+    if (derives && applies) {
+      ChannelNormBackward whole = given;
+      whole.slope = norm.slope = {sums.scratch.terms[0], shape.channels};
+      whole.intercept = norm.intercept = {sums.scratch.terms[1], shape.channels};
+      const GroupMerge merge(shape.segments * shape.samples, 1, shape.channels,
+                             shape.group_channels);
+      planner.launch(group_terms_kernel<typename V::Real>, merge.launch_shape(), merge, whole,
+                     by_channel[0].total, by_channel[1].total);
+    }
+    sums.add_up(given, applies && !one_pass ? launch({.applies = true}, sums.buffers).tiles : 0,
+                planner);
+  });
+  return kPlanned;
+}
+
+}  // namespace
+
+const Family<ChannelNormBackward> kResidentBackward = {
+    .name = "resident_tiles",
+    .takes =
+        "group_norm middle_axis batch_training segments mixed_dtypes float64 beside_collectives",
+    .plan = plan_resident};
+const Family<ChannelNormBackward> kStreamedBackward = {
+    .name = "streamed_tiles",
+    .takes =
+        "group_norm middle_axis batch_training batch_apply segments mixed_dtypes float64 "
+        "beside_collectives",
+    .plan = plan_streamed};
+
+}  // namespace jax_norms::channel_norm

@@ -1,0 +1,208 @@
+// Cross-entropy with the classes on a middle axis. Neighbouring threads take neighbouring
+// positions, so accesses coalesce. With a few hundred classes or fewer, the gradient's read of the
+// logits comes from the L2 cache.
+#include "device/staging.cuh"
+#include "ops/cross_entropy/steps.cuh"
+#include "ops/partials/partials.h"
+#include "plan/tuning.h"
+
+namespace jax_norms::cross_entropy {
+namespace {
+
+constexpr int kThreads = 128;
+
+// Like StridedLogits, with a chunk of positions for each class.
+template <typename F, int kClasses>
+struct ChunkedLogits {
+  using Real = typename F::Real;
+  static constexpr int kRows = F::kChunk, kBatch = kClasses;
+  Array array;
+  int64_t element, stride;
+
+  __device__ __forceinline__ void load(uint32_t count, Real (&z)[kBatch * kRows]) {
+    Real lowest[kRows];
+#pragma unroll
+    for (Real& value : lowest) value = -kInfinity<Real>;
+    Bits filler[1] = {}, bits[kBatch];
+    pack<F>(array, lowest, filler);
+    for_each_class([&](int c, const char* from) {
+      bits[c] = filler[0];
+      if (c < count) load_chunk<F>(array, from, bits[c]);
+    });
+    unpack<F>(array, bits, z);
+  }
+
+  __device__ __forceinline__ void store(uint32_t count, const Real (&z)[kBatch * kRows]) {
+    Bits bits[kBatch];
+    pack<F>(array, z, bits);
+    for_each_class([&](int c, char* to) {
+      if (c < count) store_chunk<F>(array, to, bits[c]);
+    });
+  }
+
+  __device__ __forceinline__ void for_each_class(auto access) {
+    char* address = F::address_of(array, element);
+#pragma unroll
+    for (int c = 0; c < kBatch; ++c, address += stride * F::element_bytes(array))
+      access(c, address);
+    element += kBatch * stride;
+  }
+};
+
+// The classes of one of the threads of a block that share a position.
+struct SharedClasses {
+  uint32_t first, count;
+  bool leads;
+  int position_bits;  // The block has 2^position_bits positions.
+
+  template <typename Real>
+  __device__ __forceinline__ void merge(Softmax<Real> (&own)[1]) const {
+    Softmax<Real>* const parts = dynamic_shared<Softmax<Real>>();
+    const int positions = 1 << position_bits;
+    parts[threadIdx.x] = own[0];
+    __syncthreads();
+    if (threadIdx.x < positions) {
+#pragma unroll 4
+      for (int i = threadIdx.x + positions; i < blockDim.x; i += positions) own[0].merge(parts[i]);
+      parts[threadIdx.x] = own[0];
+    }
+    __syncthreads();
+    own[0] = parts[threadIdx.x & (positions - 1)];
+  }
+};
+
+// Where the logits of a position start.
+__device__ __forceinline__ int64_t first_logit(const CrossEntropy& problem, int64_t position) {
+  return position + position / problem.inner * (problem.classes - 1) * problem.inner;
+}
+
+template <typename Logits, bool kPlain>
+__global__ void __launch_bounds__(kThreads) column_per_thread_kernel(
+    const __grid_constant__ CrossEntropy problem,
+    const __grid_constant__ LossOptions<typename Logits::Real, kPlain> options) {
+  const int64_t position = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Logits::kRows;
+  if (position >= problem.positions()) return;
+  const int64_t first = first_logit(problem, position);
+  step_through_classes(problem, options, {problem, position}, AllClasses(problem),
+                       Logits{problem.logits, first, problem.inner},
+                       Logits{problem.d_logits, first, problem.inner});
+}
+
+template <bool kPlain>
+constexpr int kMaxSharingBlock = kPlain ? 1024 : 512;
+
+// A thread has up to `own_classes`, which are whole batches.
+template <typename F, bool kPlain>
+__global__ void __launch_bounds__(kMaxSharingBlock<kPlain>)
+    split_columns_kernel(const __grid_constant__ CrossEntropy problem,
+                         const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
+                         int position_bits, uint32_t own_classes) {
+  using Logits = StridedLogits<F, kLongBatch>;
+  const uint32_t rank = threadIdx.x >> position_bits, first_class = rank * own_classes;
+  const int64_t wanted = (int64_t{blockIdx.x} - rank << position_bits) + threadIdx.x;
+  // Spare threads have no classes, but must meet the barriers.
+  const bool exists = wanted < problem.positions();
+  const int64_t position = exists ? wanted : 0;
+  const uint32_t count = min(static_cast<uint32_t>(problem.classes) - first_class, own_classes);
+  const SharedClasses share = {first_class, exists ? count : 0, exists && rank == 0, position_bits};
+  const int64_t first = first_logit(problem, position) + first_class * problem.inner;
+  step_through_classes(problem, options, {problem, position}, share,
+                       Logits{problem.logits, first, problem.inner},
+                       Logits{problem.d_logits, first, problem.inner});
+}
+
+// Each block leaves the sum of its rows' losses in `sums`. A thread takes rows `iterations` times.
+template <typename Logits, bool kPlain>
+__global__ void __launch_bounds__(kThreads) cross_entropy_total_kernel(
+    const __grid_constant__ CrossEntropy problem,
+    const __grid_constant__ LossOptions<typename Logits::Real, kPlain> options, Array factor,
+    Array sums, int iterations) {
+  using Real = typename Logits::Real;
+  constexpr int kRows = Logits::kRows;
+  const Real common = factor ? *factor.as<Real>() : 1;
+  int64_t position = (int64_t{blockIdx.x} * iterations * kThreads + threadIdx.x) * kRows;
+  Real own = 0;
+#pragma unroll 1
+  for (int done = 0; done < iterations && position < problem.positions();
+       ++done, position += kThreads * kRows) {
+    const RowTargets<Real, kRows> targets(problem, position);
+    Softmax<Real> softmax[kRows];
+    measure_classes(problem, options, targets, AllClasses(problem),
+                    Logits{problem.logits, first_logit(problem, position), problem.inner}, softmax);
+    own += fold<Sum, kRows>([&](int i) {
+      const Real weight = problem.d_loss ? common * targets.d_loss.values[i] : common;
+      return weight * keep_if(targets.selected[i], softmax[i].loss(options), 0);
+    });
+  }
+  const Real total = Reducer<Real, false>({kThreads, 1, 1, false}, 0).template reduce<Sum>(own);
+  if (threadIdx.x == 0) sums.as<Real>()[blockIdx.x] = total;
+}
+
+// Calls `function(logits, plain)` with the type that suits threads that have whole rows.
+template <typename Function>
+void with_logits(const CrossEntropy& problem, const Planner& planner, Function function) {
+  const int batch = tuning::class_batch(problem, planner);
+  with_loss_format(problem, [&]<typename F, bool kPlain>(F, std::bool_constant<kPlain> plain) {
+    if (batch > kShortBatch) return function(StridedLogits<F, kLongBatch>(), plain);
+    if constexpr (kPlain) {
+      if (batch <= kPair && problem.classes <= kPair && problem.inner % F::kChunk == 0)
+        return function(ChunkedLogits<F, kPair>(), plain);
+    }
+    if (problem.inner % MixedFormat::kChunk == 0 && F::kChunk > 2)
+      return function(ChunkedLogits<MixedFormat, kShortBatch>(), plain);
+    function(StridedLogits<F, kShortBatch>(), plain);
+  });
+}
+
+Refusal plan_split(const CrossEntropy& problem, Planner& planner) {
+  const int64_t batches = ceil_div(problem.classes, kLongBatch);
+  const auto [ranks, position_bits] = tuning::split_columns(problem, planner);
+  with_loss_format(problem, [&]<typename F, bool kPlain>(F, std::bool_constant<kPlain>) {
+    using Real = typename F::Real;
+    const int64_t own_batches =
+        ceil_div(batches, std::min<int64_t>(ranks, kMaxSharingBlock<kPlain> >> position_bits));
+    const int64_t threads = ceil_div(batches, own_batches) << position_bits;
+    planner.launch(split_columns_kernel<F, kPlain>,
+                   {ceil_div(problem.positions(), 1 << position_bits), threads,
+                    threads * int{sizeof(Softmax<Real>)}},
+                   problem, LossOptions<Real, kPlain>(problem), position_bits,
+                   own_batches * kLongBatch);
+  });
+  return kPlanned;
+}
+
+Refusal plan_whole(const CrossEntropy& problem, Planner& planner) {
+  with_logits(problem, planner,
+              [&]<typename Logits, bool kPlain>(Logits, std::bool_constant<kPlain>) {
+                planner.launch(column_per_thread_kernel<Logits, kPlain>,
+                               {ceil_div(problem.positions(), kThreads * Logits::kRows), kThreads},
+                               problem, LossOptions<typename Logits::Real, kPlain>(problem));
+              });
+  return kPlanned;
+}
+
+Refusal plan_total(const CrossEntropyTotal& problem, Planner& planner) {
+  static_assert(kThreads >= kMinTotalTile);
+  const Array partials =
+      CrossEntropyTotalScratch(planner.scratch, problem.positions(), problem.total.dtype).partials;
+  with_logits(problem, planner,
+              [&]<typename Logits, bool kPlain>(Logits, std::bool_constant<kPlain>) {
+                const int64_t tiles = ceil_div(problem.positions(), kThreads * Logits::kRows);
+                const int iterations = tuning::total_iterations(problem, tiles, planner);
+                const int64_t blocks = ceil_div(tiles, iterations);
+                planner.launch(cross_entropy_total_kernel<Logits, kPlain>, {blocks, kThreads},
+                               problem, LossOptions<typename Logits::Real, kPlain>(problem),
+                               problem.factor, blocks > 1 ? partials : problem.total, iterations);
+                if (blocks > 1) sum_groups({1, blocks}, {partials, problem.total}, {}, planner);
+              });
+  return kPlanned;
+}
+
+}  // namespace
+
+const Family<CrossEntropy> kSplitColumns = {.name = "split_columns", .plan = plan_split};
+const Family<CrossEntropy> kColumnPerThread = {.name = "column_per_thread", .plan = plan_whole};
+const Family<CrossEntropyTotal> kColumnPerThreadTotal = {
+    .name = "column_per_thread", .takes = "factor total", .plan = plan_total};
+
+}  // namespace jax_norms::cross_entropy

@@ -1,0 +1,183 @@
+// Cross-entropy in a thread that steps through the classes of its rows. If it has them all, threads
+// need not exchange anything.
+#pragma once
+
+#include "device/chunk_run.cuh"
+#include "device/element.cuh"
+#include "ops/cross_entropy/softmax.cuh"
+
+namespace jax_norms::cross_entropy {
+
+// A row's logits as single elements that lie `stride` apart. Moving a batch goes on to the next.
+template <typename F, int kClasses>
+struct StridedLogits {
+  using Real = typename F::Real;
+  static constexpr int kRows = 1, kBatch = kClasses;
+  Array array;
+  int64_t element, stride;
+
+  // Of `count` classes or more. The others become -inf.
+  __device__ __forceinline__ void load(uint32_t count, Real (&z)[kBatch]) {
+    Loading<F> loading[kBatch];
+#pragma unroll
+    for (int c = 0; c < kBatch; ++c, element += stride) {
+      if (c < count) loading[c].start(array, element);
+    }
+#pragma unroll
+    for (int c = 0; c < kBatch; ++c) z[c] = c < count ? loading[c].value(array) : -kInfinity<Real>;
+  }
+
+  __device__ __forceinline__ void store(uint32_t count, const Real (&z)[kBatch]) {
+#pragma unroll
+    for (int c = 0; c < kBatch; ++c, element += stride) {
+      if (c < count) store_element<F>(array, element, z[c]);
+    }
+  }
+};
+
+// What a thread is told about its neighbouring rows, apart from their logits.
+template <typename Real, int kRows>
+struct RowTargets {
+  __device__ __forceinline__ RowTargets(const CrossEntropy& problem, int64_t first_row)
+      : first_row(first_row), labels(RowEntries<uint32_t, kRows>::at(problem.labels, first_row)) {
+    if (problem.d_loss) d_loss = d_loss.at(problem.d_loss.data, first_row);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      selected[i] = !problem.selected || problem.selected[first_row + i];
+      any_selected |= selected[i];
+    }
+  }
+
+  int64_t first_row;
+  RowEntries<uint32_t, kRows> labels;  // Negative ones wrap, and so fail the test of large ones.
+  RowEntries<Real, kRows> d_loss;
+  bool selected[kRows], any_selected = false;
+};
+
+// The classes of a thread that has its rows to itself.
+struct AllClasses {
+  static constexpr uint32_t first = 0;
+  static constexpr bool leads = true;  // Whether it stores the rows' results.
+  uint32_t count;
+
+  __device__ explicit AllClasses(const CrossEntropy& problem) : count(problem.classes) {}
+
+  // Completes the rows' sums with those of the threads that have the other classes.
+  __device__ void merge(auto&) const {}
+};
+
+// Calls `visit(start, z)` with each batch of `classes` capped logits, as z[class][row]. Those past
+// the last class are -inf, as are all unless they are `needed`.
+template <typename Logits, typename Options, typename Visit>
+__device__ __forceinline__ void for_each_class_batch(const Options& options, Logits logits,
+                                                     uint32_t classes, bool needed, Visit visit) {
+  using Real = typename Logits::Real;
+  constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
+#pragma unroll 1
+  for (uint32_t start = 0; start < classes; start += kBatch) {
+    const uint32_t count = needed ? classes - start : 0;
+    Real z[kBatch * kRows];
+    // A second copy without predicates pays where each element has an access of its own.
+    kRows == 1 && count >= kBatch ? logits.load(kBatch, z) : logits.load(count, z);
+    if (options.caps()) {
+      options.cap(z);
+#pragma unroll
+      for (int k = 0; k < kBatch * kRows; ++k) z[k] = k / kRows < count ? z[k] : -kInfinity<Real>;
+    }
+    visit(start, z);
+    if (kBatch == kPair) break;
+  }
+}
+
+// `logits` starts at the first of the thread's classes, `share`.
+template <typename Logits, typename Share, typename Real, bool kPlain>
+__device__ __forceinline__ void measure_classes(const CrossEntropy& problem,
+                                                const LossOptions<Real, kPlain>& options,
+                                                const RowTargets<Real, Logits::kRows>& targets,
+                                                const Share& share, Logits logits,
+                                                Softmax<Real> (&softmax)[Logits::kRows]) {
+  constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
+  const auto& labels = targets.labels.values;
+  const auto accumulate = [&](uint32_t start, const auto& z) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      Softmax<Real>& own = softmax[i];
+      const auto logit = [&](int c) { return z[c * kRows + i]; };
+      const Real peak = fmax(own.peak, fold<Max, kBatch>(logit));
+      if (kBatch != kPair) own.raise_peak(peak);
+      own.peak = peak;
+      if (options.smooths()) {
+        own.spread += fold<Sum, kBatch>([&](int c) {
+          return start + c < share.count ? (own.peak - logit(c)) * options.class_share : 0;
+        });
+        own.seen += min(share.count - start, kBatch) * options.class_share;
+      }
+      const uint32_t label = labels[i] - share.first - start;
+      own.others += fold<Sum, kBatch>([&](int c) {
+        own.picked = keep_if(c != label, own.picked, logit(c));
+        return keep_if(c != label, fast_exp(logit(c) - own.peak), 0);
+      });
+    }
+  };
+  for_each_class_batch(options, logits, share.count, targets.any_selected, accumulate);
+  share.merge(softmax);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (labels[i] >= static_cast<uint32_t>(problem.classes)) softmax[i].picked = kNaN<Real>;
+  }
+}
+
+// Does all that `problem` asks for a thread's classes of some rows.
+template <typename Logits, typename Share, typename Real, bool kPlain>
+__device__ __forceinline__ void step_through_classes(const CrossEntropy& problem,
+                                                     const LossOptions<Real, kPlain>& options,
+                                                     const RowTargets<Real, Logits::kRows>& targets,
+                                                     const Share& share, Logits logits,
+                                                     Logits d_logits) {
+  constexpr int kRows = Logits::kRows, kBatch = Logits::kBatch;
+  Softmax<Real> softmax[kRows];
+  if (problem.forward) {
+    measure_classes(problem, options, targets, share, logits, softmax);
+    if (share.leads) store_rows(problem, options, targets.first_row, softmax, targets.selected);
+  }
+  if (!problem.d_logits) return;
+
+  SoftmaxGradient<Real> gradient[kRows];
+  bool counts[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (!problem.forward)
+      softmax[i] = Softmax<Real>::load(problem.statistics, targets.first_row + i);
+    gradient[i] = softmax[i].gradient(options, targets.d_loss.values[i]);
+    counts[i] = targets.selected[i] && !(problem.forward && targets.d_loss.values[i] == 0);
+  }
+  const auto store_gradient = [&](uint32_t start, auto& z) {
+#pragma unroll
+    for (int k = 0; k < kBatch * kRows; ++k) {
+      const int i = k % kRows;
+      const uint32_t label = targets.labels.values[i] - share.first - start;
+      Real d_z = keep_if(k / kRows != label, gradient[i].at(z[k]), gradient[i].at_label);
+      if (options.caps()) d_z *= options.cap_slope(z[k]);
+      z[k] = counts[i] ? d_z : 0;
+    }
+    const uint32_t count = share.count - start;
+    kRows == 1 && count >= kBatch ? d_logits.store(kBatch, z) : d_logits.store(count, z);
+  };
+  for_each_class_batch(options, logits, share.count, targets.any_selected, store_gradient);
+}
+
+// Calls `function(format, plain)`. Only the usual case has an instance for each dtype.
+template <typename Function>
+void with_loss_format(const CrossEntropy& problem, Function function) {
+  with_format(problem.logits.dtype, [&]<typename F>(F format) {
+    if constexpr (F::kChunk == 2) {
+      function(format, std::false_type());
+    } else if (problem.plain()) {
+      function(format, std::true_type());
+    } else {
+      function(MixedFormat(), std::false_type());
+    }
+  });
+}
+
+}  // namespace jax_norms::cross_entropy

@@ -1,0 +1,36 @@
+// Fused activations and their gradients, over a thread's values.
+#pragma once
+
+#include "device/math.cuh"
+#include "ops/norm/affine.h"
+
+namespace jax_norms {
+
+template <typename Real, int kCount>
+__device__ __forceinline__ void activate(Activation activation, Real (&values)[kCount]) {
+  if (activation == Activation::kRelu) {
+#pragma unroll
+    for (Real& value : values) value = value <= 0 ? 0 : value;  // Unlike fmax, this keeps NaN.
+  } else if (activation == Activation::kSilu) {
+#pragma unroll
+    for (Real& value : values) value *= sigmoid(value);
+  }
+}
+
+// Turns the cotangent of the activation's output into that of its input, `input(i)`.
+template <typename Real, int kCount, typename Input>
+__device__ __forceinline__ void backpropagate(Activation activation, Real (&cotangent)[kCount],
+                                              Input input) {
+  if (activation == Activation::kRelu) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) cotangent[i] = input(i) > 0 ? cotangent[i] : 0;
+  } else if (activation == Activation::kSilu) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Real value = input(i), gate = sigmoid(value);
+      cotangent[i] *= fma(value * gate, 1 - gate, gate);
+    }
+  }
+}
+
+}  // namespace jax_norms

@@ -1,0 +1,128 @@
+// The forward pass on any rows. Threads are persistent, so they read each parameter only once.
+#include <array>
+
+#include "layouts/persistent_rows.cuh"
+#include "ops/partials/partials.h"
+#include "ops/row_norm/steps.cuh"
+#include "plan/tuning.h"
+
+namespace jax_norms::row_norm {
+namespace {
+
+// A thread holds its columns' values, scales and, unless the norm is plain, biases. The parts of
+// split float32 rows are 6% slower with one block on a multiprocessor than with two.
+template <typename F, int kElements, bool kPlain, bool kSplit>
+constexpr int kBound = kSplit && std::is_same_v<F, Format<DType::kFloat32>> ? 1024
+                       : kElements <= 24 || kPlain                          ? 512
+                                                                            : 384;
+
+template <typename F, int kElements, bool kPlain, bool kSplit>
+__global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit>)
+    persistent_forward_kernel(const __grid_constant__ PersistentRows layout,
+                              const __grid_constant__ RowNormForward norm, Pass split_pass,
+                              Array parts) {
+  const Pass pass = kSplit ? split_pass : Pass::kWhole;
+  using Real = typename F::Real;
+  using Loop = PersistentLoop<F, kElements>;
+  const Loop loop(layout);
+  const auto fetch = [&](const typename Loop::Row& row) {
+    loop.fetch(row, 0, norm.x);
+    if (norm.residual) loop.fetch(row, 1, norm.residual);
+  };
+  loop.start(fetch);
+  Reducer<Real> reducer(layout.per_row, loop.place.block);
+
+  Real scale[kElements], bias[kElements];
+  loop.columns().load(norm.affine.scale, 1, scale);
+  if (!kPlain) loop.columns().load(norm.affine.bias, 0, bias);
+  const Real scale_offset = norm.affine.scale_offset, epsilon = norm.epsilon;
+#pragma unroll
+  for (Real& value : scale) value += scale_offset;
+  const Real count = pass == Pass::kWhole ? norm.shape.width : loop.block_columns();
+
+  loop.for_each_row(fetch, [&](const typename Loop::Row& row) {
+    Real x[kElements];
+    loop.read(row, 0, norm.x, x);
+    if (norm.residual) {
+      Real residual[kElements];
+      loop.read(row, 1, norm.residual, residual);
+      add_residual(norm, row.run, pass != Pass::kMeasure, x, residual);
+    }
+
+    Moments<Real>* row_parts = parts.as<Moments<Real>>() + row.index * layout.per_row.blocks;
+    Moments<Real> moments;
+    if (pass == Pass::kApply) {
+      moments = row_parts[0];
+#pragma unroll
+      for (Real& value : x) value -= moments.pivot;
+    } else {
+      moments = measure(!kPlain && norm.centered, row.run, reducer, count, x);
+    }
+    if (pass == Pass::kMeasure) {
+      if (loop.place.rank == 0) row_parts[loop.place.block] = moments;
+      return;
+    }
+
+    const Real rstd = moments.inverse_deviation(epsilon);
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      x[i] =
+          kPlain ? x[i] * rstd * scale[i] : fma((x[i] - moments.offset) * rstd, scale[i], bias[i]);
+    }
+    if (!kPlain) activate(norm.affine.activation, x);
+    if (norm.y) row.run.store(norm.y, x);
+    if (loop.place.leads() && row.exists)
+      save_statistics(norm.statistics, row.index, rstd, moments);
+  });
+}
+
+// Only the widest variant gains from being plain.
+template <typename F, bool kPlain, int... kElements>
+Refusal plan_whole_rows(const RowNormForward& norm, Planner& planner) {
+  const auto layout = tuning::persistent_rows(
+      norm, {{kElements, kBound < F, kElements, kPlain && kElements == 32, false > }...}, false,
+      planner);
+  if (!layout || layout->splits_rows()) return "a row does not fit a cluster";
+  const std::array kernels = {persistent_forward_kernel < F, kElements, kPlain && kElements == 32,
+                              false > ...};
+  planner.launch(kernels[layout->variant], layout->launch_shape(), *layout, norm, Pass::kWhole, {});
+  return kPlanned;
+}
+
+Refusal plan_whole(const RowNormForward& norm, Planner& planner) {
+  return with_format(planner.dtypes, [&]<typename F>(F) {
+    if constexpr (F::kChunk == 2) {
+      return plan_whole_rows<F, false, 8>(norm, planner);
+    } else {
+      return norm.plain() ? plan_whole_rows<F, true, 16, 24, 32>(norm, planner)
+                          : plan_whole_rows<F, false, 16, 24, 32>(norm, planner);
+    }
+  });
+}
+
+Refusal plan_split(const RowNormForward& norm, Planner& planner) {
+  const Array parts =
+      RowNormForwardScratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
+  return with_format(planner.dtypes, [&]<typename F>(F) -> Refusal {
+    constexpr int kElements = 2 * F::kChunk;
+    const auto layout = tuning::persistent_rows(
+        norm, {{kElements, kBound<F, kElements, false, true>}}, true, planner);
+    if (!layout || layout->per_row.blocks > max_row_parts(norm.shape))
+      return "the parts would be too short";
+    const auto kernel = persistent_forward_kernel<F, kElements, false, true>;
+    planner.launch(kernel, layout->launch_shape(), *layout, norm, Pass::kMeasure, parts);
+    merge_groups({norm.shape.segments * norm.shape.rows, layout->per_row.blocks}, parts, planner);
+    planner.launch(kernel, layout->launch_shape(), *layout, norm, Pass::kApply, parts);
+    return kPlanned;
+  });
+}
+
+constexpr Features kTakes =
+    "centered pivot offset bias activation residual total segments mixed_dtypes float64";
+
+}  // namespace
+
+const Family<RowNormForward> kPersistentForward = {"persistent_rows", {}, kTakes, plan_whole};
+const Family<RowNormForward> kSplitForward = {"split_rows", {}, kTakes, plan_split};
+
+}  // namespace jax_norms::row_norm

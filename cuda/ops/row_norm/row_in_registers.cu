@@ -1,0 +1,101 @@
+// The forward pass in the fewest instructions: threads load one row into registers and are done.
+// It takes only widths that are whole chunks, and reads the parameters anew for each row.
+#include <array>
+
+#include "ops/row_norm/steps.cuh"
+#include "plan/tuning.h"
+
+namespace jax_norms::row_norm {
+namespace {
+
+template <typename F, int kChunks, bool kPlain>
+__global__ void __launch_bounds__(kMaxRegistersBlock,
+                                  is_light(kPlain, F::kChunk) && kChunks == kMaxRegisterChunks ? 2
+                                                                                               : 0)
+    row_in_registers_kernel(const RowThreads shape, typename F::Real epsilon,
+                            typename F::Real scale_offset,
+                            const __grid_constant__ RowNormForward norm) {
+  using Real = typename F::Real;
+  using Run = ChunkRun<F, kChunks>;
+  const uint32_t rank = threadIdx.x & ((1 << shape.rank_bits) - 1);
+  const uint32_t row = blockIdx.x * shape.rows_per_block + (threadIdx.x >> shape.rank_bits);
+  const bool exists = row < static_cast<uint32_t>(norm.shape.rows);
+  const uint32_t width = static_cast<uint32_t>(norm.shape.width) / F::kChunk * F::kChunk;
+  const uint32_t column = rank * F::kChunk;
+  const Run run =
+      Run::at(uint64_t{row} * width, column, shape.threads * F::kChunk, 0, exists ? width : 0);
+
+  Bits bits[kChunks];
+  run.load_bits(norm.x, bits);
+  Real scale[F::kChunk], bias[F::kChunk];
+  const auto load_parameters = [&](int chunk) {
+    // Chunks past the row's end read its last entries, which is cheaper than a test.
+    const uint32_t first = min(column + chunk * run.spacing, width - F::kChunk);
+    load_entries<F>(norm.affine.scale.values.as<Real>() + first, scale);
+    if (!kPlain && norm.affine.bias.values) {
+      load_entries<F>(norm.affine.bias.values.as<Real>() + first, bias);
+    }
+  };
+#pragma unroll
+  for (Real& value : bias) value = 0;
+  load_parameters(0);
+
+  Real x[Run::kCount];
+  if (norm.residual) {
+    Bits residual_bits[kChunks];
+    Real residual[Run::kCount];
+    run.load_bits(norm.residual, residual_bits);
+    unpack<F>(norm.x, bits, x);
+    unpack<F>(norm.residual, residual_bits, residual);
+    add_residual(norm, run, true, x, residual);
+  } else {
+    unpack<F>(norm.x, bits, x);
+  }
+
+  Reducer<Real, false> reducer(shape, 0);
+  const Moments<Real> moments =
+      measure(!kPlain && norm.centered, run, reducer, static_cast<Real>(width), x);
+  const Real rstd = moments.inverse_deviation(epsilon);
+#pragma unroll
+  for (int i = 0; i < Run::kCount; ++i) {
+    const int within = i % F::kChunk;
+    if (i > 0 && within == 0) load_parameters(i / F::kChunk);
+    const Real factor = scale[within] + scale_offset;
+    x[i] =
+        kPlain ? x[i] * rstd * factor : fma((x[i] - moments.offset) * rstd, factor, bias[within]);
+  }
+  if (!kPlain) activate(norm.affine.activation, x);
+  run.store(norm.y, x);
+  if (exists && rank == 0) save_statistics(norm.statistics, row, rstd, moments);
+}
+
+template <typename F, bool kPlain>
+constexpr std::array kKernels = {
+    row_in_registers_kernel<F, 1, kPlain>, row_in_registers_kernel<F, 2, kPlain>,
+    row_in_registers_kernel<F, 3, kPlain>, row_in_registers_kernel<F, 4, kPlain>};
+
+Refusal plan(const RowNormForward& norm, Planner& planner) {
+  const auto [segments, rows, width] = norm.shape;
+  if (width % planner.dtypes.chunk() != 0) return "the rows are not whole chunks";
+  if (rows >> 31) return "there are too many rows";
+  const int64_t row_chunks = width / planner.dtypes.chunk();
+  const int chunks = tuning::register_chunks(norm, planner);
+  const RowThreads per_row = spread_row(ceil_div(row_chunks, chunks), kMaxRegistersBlock, 1, rows);
+  if (per_row.blocks > 1) return "a row does not fit the registers of a block";
+  with_float_format(planner.dtypes, [&]<typename F>(F) {
+    planner.launch((norm.plain() ? kKernels<F, true> : kKernels<F, false>)[chunks - 1],
+                   per_row.launch_shape(rows), per_row, norm.epsilon, norm.affine.scale_offset,
+                   norm);
+  });
+  return kPlanned;
+}
+
+}  // namespace
+
+const Family<RowNormForward> kRowInRegisters = {
+    .name = "row_in_registers",
+    .needs = "scale y",
+    .takes = "centered pivot offset bias activation residual total mixed_dtypes",
+    .plan = plan};
+
+}  // namespace jax_norms::row_norm

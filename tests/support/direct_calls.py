@@ -1,0 +1,203 @@
+"""Calls of the FFI targets without the ops around them, and overrides of their plans."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from checks import normal
+
+from jax_norms._src.core import extension
+from jax_norms._src.core.arguments import compute_dtype
+
+Buffer = jax.ShapeDtypeStruct
+ABSENT = Buffer((0,), np.float32)
+
+
+class Format(NamedTuple):
+    """The dtypes of an op's input and output. Kernels have one instance for all mixtures."""
+
+    x: type
+    y: type
+
+    def buffers(self, shape):
+        return Buffer(shape, self.x), Buffer(shape, self.y)
+
+    def real(self, *shape):
+        return Buffer(shape, compute_dtype(np.dtype(self.x)))
+
+
+BF16, F16, F32, F64 = (Format(d, d) for d in (jnp.bfloat16, np.float16, np.float32, np.float64))
+MIXED = Format(jnp.bfloat16, np.float32)
+UNMIXED = (BF16, F16, F32, F64)
+UP_TO_32_BITS = (BF16, F16, F32, MIXED)
+FORMATS = (*UP_TO_32_BITS, F64)
+# With whether the loss is plain: without smoothing or a cap.
+LOSS_FORMATS = [(BF16, True), (F16, True), (F32, True), (BF16, False), (F64, False)]
+
+
+def described(buffers):
+    return [(buffer.dtype.name, buffer.shape) for buffer in buffers]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    operands: list[Buffer]
+    results: list[Buffer]
+    options: dict = dataclasses.field(default_factory=dict)
+    version: int = 1
+
+    @property
+    def target(self):
+        return f"jax_norms_{self.name}_v{self.version}"
+
+    def results_and_scratch(self):
+        first = self.operands[0]
+        size = extension.native.scratch_bytes(self.target, first.shape, first.dtype == np.float64)
+        return self.results + ([] if size is None else [Buffer((size,), np.uint8)])
+
+    def plan(self, device="sm_90"):
+        operands, results = map(described, (self.operands, self.results_and_scratch()))
+        device = extension.native.described_devices()[device]
+        return extension.native.plan(self.target, operands, results, self.options, device)
+
+    def run(self, *operands):
+        options = {name: np.asarray(value)[()] for name, value in self.options.items()}
+        outputs = jax.ffi.ffi_call(self.target, self.results_and_scratch())(*operands, **options)
+        return [output for output in outputs if output.size]
+
+
+SILU = {"activation": 2, "scale_offset": 0.0}
+EPSILON = {"epsilon": 1e-5}
+
+
+def layer_norm(dtypes, rows, width, segments=1, activation=2):
+    """With every optional buffer, but a residual only if it has an activation."""
+    x, y = dtypes.buffers((segments, rows, width))
+    vectors, statistics = [dtypes.real(segments, width)] * 2, [dtypes.real(segments, rows)] * 3
+    options = SILU | {"centered": True, "activation": activation}
+    total = y if activation else ABSENT
+    return [
+        Call("row_norm_forward", [x, total, *vectors], [y, total, *statistics], options | EPSILON),
+        Call("row_norm_backward", [x, *vectors, *statistics, y, y], [x, y, *vectors], options),
+    ]
+
+
+def rms_norm(dtypes, rows, width):
+    """With no optional buffer but the scale."""
+    x, y = dtypes.buffers((1, rows, width))
+    vectors, statistics = [dtypes.real(1, width), ABSENT], [dtypes.real(1, rows), ABSENT, ABSENT]
+    options = {"activation": 0, "scale_offset": 0.0, "centered": False}
+    forward = [x, ABSENT, *vectors], [y, ABSENT, *statistics]
+    backward = [x, *vectors, *statistics, y, ABSENT], [x, ABSENT, *vectors]
+    return [
+        Call("row_norm_forward", *forward, options | EPSILON),
+        Call("row_norm_backward", *backward, options),
+    ]
+
+
+def channel_norm(name, dtypes, shape, parameters, groups, options, version=1):
+    x, y = dtypes.buffers(shape)
+    vectors = [dtypes.real(shape[0], parameters)] * 2
+    statistics = [dtypes.real(shape[0], shape[1], groups)] * 3
+    forward = [x, *vectors], [y, *statistics], SILU | EPSILON | options
+    backward = [x, *vectors, *statistics, y], [x, *vectors], SILU | options
+    return [
+        Call(f"{name}_forward", *forward, version),
+        Call(f"{name}_backward", *backward, version),
+    ]
+
+
+def group_norm(dtypes, samples, before, channels, after, group_channels, segments=1):
+    shape, options = (segments, samples, before, channels, after), {"set_channels": group_channels}
+    groups = channels // group_channels
+    return channel_norm("group_norm", dtypes, shape, channels, groups, options, version=2)
+
+
+def column_norm(dtypes, rows, width, inner, centered=True, segments=1):
+    shape = (segments, rows, width, inner)
+    return channel_norm("column_norm", dtypes, shape, width, inner, {"centered": centered})
+
+
+def batch_norm(dtypes, rows, channels, inner):
+    """Applying comes twice backward: with a slope and an intercept, it takes two passes."""
+    x, y = dtypes.buffers((1, rows, channels, inner))
+    vector, options = dtypes.real(1, channels), SILU | EPSILON
+    inputs, gradients = [x, *[vector] * 5], [x, vector, vector]
+    return [
+        Call("batch_moments", [x], [vector] * 3),
+        Call("batch_norm_forward", inputs, [y], options),
+        Call("batch_norm_backward", [*inputs, y, vector, vector], gradients, options),
+        Call("batch_norm_backward", [*inputs, y, ABSENT, ABSENT], gradients, options),
+        Call("batch_training_forward", inputs[:3], [y, *[vector] * 3], options),
+        Call("batch_training_backward", [*inputs, y], gradients, options),
+    ]
+
+
+def cross_entropy(dtypes, rows, classes, inner=1, plain=True, masked=True):
+    """The loss alone, with its gradient, the gradient alone, and on a middle axis the total."""
+    logits, each = Buffer((1, rows, classes, inner), dtypes.x), dtypes.real(1, rows, inner)
+    inputs = [logits, Buffer(each.shape, np.int32), Buffer(each.shape, bool) if masked else ABSENT]
+    options = {"all_classes": classes, "label_smoothing": 0.0, "z_loss": 0.0, "softcap": 0.0}
+    if not plain:
+        options |= {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}
+    total = Call("cross_entropy_total", [*inputs, each, dtypes.real(1)], [dtypes.real(1)], options)
+    return [
+        *[total] * (inner > 1),
+        Call("cross_entropy_forward", [*inputs, ABSENT], [ABSENT, *[each] * 5], options),
+        Call("cross_entropy_forward", [*inputs, each], [logits, *[each] * 5], options),
+        Call("cross_entropy_backward", [*inputs, *[each] * 4], [logits], options),
+    ]
+
+
+def sparsemax(dtypes, rows, width):
+    x = Buffer((1, rows, width), dtypes.x)
+    return [Call("sparsemax_forward", [x], [x]), Call("sparsemax_backward", [x, x], [x])]
+
+
+def pointwise(dtypes, kind, count, summed):
+    x, targets = dtypes.buffers((2, count))
+    loss = dtypes.real(2) if summed else dtypes.real(2, count)
+    options = {"kind": kind, "beta": 1.0, "summed": summed, "sum_factor": 1.0}
+    return [Call("pointwise_loss", [x, targets, loss], [loss, x, targets], options)]
+
+
+def named(calls, *endings):
+    return [call for call in calls if call.name.endswith(endings)]
+
+
+def forward_only(calls):
+    return named(calls, "_forward")
+
+
+def backward_only(calls):
+    return named(calls, "_backward")
+
+
+def make_input(buffer):
+    if buffer.dtype == np.int32:  # Labels, some of them out of range.
+        return np.resize(np.int32([20, 0, 7, -1, 2**30]), buffer.shape)
+    if buffer.dtype == bool:
+        return np.resize([True, False, True], buffer.shape)
+    values = normal(buffer.shape)
+    if values.ndim <= 2:  # Variances are among these.
+        return np.abs(values).astype(buffer.dtype)
+    # Flat rows far from 0 take the norms a second round, and sparsemax more passes.
+    values[:, 1::2] = 3 + values[:, 1::2] / 16
+    return values.astype(buffer.dtype)
+
+
+def force(family, **knobs):
+    """The arguments of `override_plans` for a family in both directions."""
+    return {"forward": family, "backward": family, **knobs}
+
+
+NO_CLUSTERS = {"max_cluster": 1}
+COLUMN_PLANS = {
+    "pairs": force("column_per_thread", elements=2),
+    "short": force("column_per_thread", elements=4, iterations=3),
+    "long": force("column_per_thread", elements=24),
+    "split": force("split_columns", ranks=3),
+}
