@@ -32,7 +32,7 @@ def sections() -> dict[str, dict[str, Callable[..., Any]]]:
 
 def source_order(function: Callable[..., Any]) -> tuple[str, int]:
     """Docstrings refer back to those above them in their file."""
-    return function.__module__, function.__code__.co_firstlineno
+    return function.__module__, inspect.getsourcelines(function)[1]
 
 
 def signature(name: str, function: Callable[..., Any]) -> str:
@@ -44,7 +44,7 @@ def signature(name: str, function: Callable[..., Any]) -> str:
 
 def markdown(paragraph: str) -> str:
     title, _, body = paragraph.partition("\n")
-    if title == "Args:":
+    if title in ("Args:", "Attributes:"):
         return re.sub(r"^(\w+):", r"- `\1`:", textwrap.dedent(body), flags=re.MULTILINE)
     if title == "Returns:":
         return f"Returns: {textwrap.dedent(body)}"

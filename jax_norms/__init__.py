@@ -5,6 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jax_norms._src.core.extension import export_exemptions
+from jax_norms._src.explain.explain import explain
+from jax_norms._src.explain.explanation import Explanation
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
 from jax_norms._src.losses.linear_cross_entropy import linear_cross_entropy
 from jax_norms._src.losses.pointwise import (
@@ -28,6 +30,7 @@ from jax_norms._src.sparsemax import sparsemax
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm_inference",
@@ -36,6 +39,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "channel_norm",
     "cross_entropy",
+    "explain",
     "export_exemptions",
     "group_norm",
     "instance_norm",

@@ -10,6 +10,7 @@ from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, nan_where
+from jax_norms._src.core.uses import use
 
 
 def sparsemax(
@@ -25,7 +26,7 @@ def sparsemax(
       x: A float32, bfloat16, float16 or float64 array.
       axis: The axis that sums to 1.
       where: Broadcasts to `x`. Entries where it is false get 0, as do those that are `-inf`.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       An array like `x`. A row with no entry left is 0, and one with NaN or `+inf` is NaN.
@@ -37,7 +38,7 @@ def sparsemax(
         where = check.exact_array("where", where).astype(bool)
         if not broadcasts((1,) * (x.ndim - where.ndim) + where.shape, x.shape):
             raise check.wrong_value("where", f"broadcast to x's shape {x.shape}", where.shape)
-    return _apply(x, where, axes, check.implementation(implementation))
+    return use(check, implementation, _apply, x, where, axes)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -74,7 +74,7 @@ def test_the_reference_is_in_step_with_the_docstrings():
     reference = ROOT / "docs/functions.md"
     fresh = runpy.run_path(ROOT / "docs/make_functions.py")["page"]()
     assert reference.read_text() == fresh, "run `python docs/make_functions.py`"
-    assert set(jax_norms.__all__) <= anchors(reference)
+    assert set(map(str.lower, jax_norms.__all__)) <= anchors(reference)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jax_norms._src.core import sharding
+from jax_norms._src.core import plans, sharding
 from jax_norms._src.core.frame import PROBLEMS, ROWS, Dims, Frame, Shape
 from jax_norms._src.core.sharding import MeshAxes
 
@@ -29,7 +29,8 @@ class Kernel:
       results: What each result spans. One that does not span rows is a sum over them.
       whole: Roles that one device must hold entirely.
       reference: `(frame, options, **operands) -> results` in `jax.numpy`. It defines shapes,
-        dtypes, higher derivatives and the lowering off CUDA.
+        dtypes, higher derivatives and the lowering off CUDA. Where XLA is faster it stands in for
+        one direction alone, so what it saves must be what the backward launch expects.
       launch: `(options, operands, result types) -> results` as a custom call. Arrays have one
         axis for each role, and only the results that are needed have a type.
       on_shards: `(call, shards, mesh axes of each role) -> results`, for a kernel whose shards do
@@ -102,8 +103,22 @@ class Call:
             results = _all_results(plain, *operands)
         return [results[name] for name in self.wanted]
 
+    def without_kernel(self, reason: str, *operands: jax.Array) -> list[jax.Array]:
+        """The reference in place of a launch on a GPU, for a reason that `explain` shows."""
+        return self.reference(plans.NO_KERNEL.bind(operands[0], reason=reason), *operands[1:])
+
     def launch(self, *operands: jax.Array) -> list[jax.Array]:
-        """Runs the kernel on what one device holds."""
+        """Runs the kernel on what one device holds, unless XLA is faster and may be chosen."""
+        # A portable kernel leaves that choice to the kernels that it binds.
+        may_choose = self.implementation is None and not self.kernel.portable
+        if may_choose and (reason := plans.why_xla_is_faster(self._launch_kernel, operands)):
+            return self.without_kernel(f"it is faster: {reason}", *operands)
+        return self._launch_kernel(*operands)
+
+    def launch_named(self, *operands: jax.Array) -> Arrays:
+        return dict(zip(self.wanted, self.launch(*operands), strict=True))
+
+    def _launch_kernel(self, *operands: jax.Array) -> list[jax.Array]:
         frame, full = self._launch_frame(operands), operands[0].shape
         local_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
         results = jax.eval_shape(self.reference, *local_types)
@@ -118,9 +133,6 @@ class Call:
         }
         outputs = self.kernel.launch(self.options, flat, types)
         return [frame.unflatten(outputs[name], dims, x.shape) for name, x, dims in described]
-
-    def launch_named(self, *operands: jax.Array) -> Arrays:
-        return dict(zip(self.wanted, self.launch(*operands), strict=True))
 
     def _launch_frame(self, operands: tuple[jax.Array, ...]) -> Frame:
         """Problems that share their parameters and need no sums are only more rows."""

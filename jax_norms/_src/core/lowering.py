@@ -15,10 +15,14 @@ from jax_norms._src.core.partitioning import CannotPartitionError, Function, Sit
 Rule = Callable[[Site, Call], Function]
 """Gives the JAX function that takes the place of a call."""
 
+CUDA_RULES: dict[Primitive, Rule] = {}
+"""For `explain`, which follows them without lowering."""
+
 _LOSES_KERNELS = "jax_norms is using XLA in place of its CUDA kernels"
 
 
 def register(primitive: Primitive, for_cuda: Rule, elsewhere: Rule) -> None:
+    CUDA_RULES[primitive] = for_cuda
     mlir.register_lowering(primitive, functools.partial(_lower, for_cuda), platform="cuda")
     mlir.register_lowering(primitive, functools.partial(_lower, elsewhere))
 
@@ -35,7 +39,7 @@ def _lower(rule: Rule, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call
 def for_cuda(site: Site, call: Call) -> Function:
     # A portable kernel needs the compiled module only in the kernels that it binds.
     if not call.kernel.portable and (problem := extension.kernel_problem()):
-        return _give_up(call, problem, _LOSES_KERNELS)
+        return _give_up(site, call, problem, _LOSES_KERNELS)
     return _launch_or_reference(site, call)
 
 
@@ -58,20 +62,21 @@ def _launch_or_reference(site: Site, call: Call) -> Function:
     if not site.is_static:
         problem = "the kernels need static shapes, and this export has symbolic ones"
     elif site.is_empty:
-        return call.reference
+        return functools.partial(call.without_kernel, "the array is empty")
     else:
         try:
             return partitioned(site, call)
         except CannotPartitionError as error:
             problem = str(error)
-    return _give_up(call, problem, call.kernel.reference_cost or _LOSES_KERNELS)
+    return _give_up(site, call, problem, call.kernel.reference_cost or _LOSES_KERNELS)
 
 
-def _give_up(call: Call, problem: str, cost: str) -> Function:
+def _give_up(site: Site, call: Call, problem: str, cost: str) -> Function:
     if call.implementation == "cuda":
         raise _refusal(call, problem)
-    warn_once(cost, problem)
-    return call.reference
+    if site.warns:
+        warn_once(cost, problem)
+    return functools.partial(call.without_kernel, problem)
 
 
 def _refusal(call: Call, problem: str) -> RuntimeError:

@@ -31,6 +31,7 @@ class Site:
     Attributes:
       operands: Their abstract values, like those of the `results`.
       one_device: Whether the code around the call is that of a single device.
+      warns: Whether losing a kernel deserves a warning. It does not in `explain`, which reports it.
     """
 
     operands: Sequence[Any]
@@ -38,6 +39,7 @@ class Site:
     one_device: bool
     platforms: Sequence[str] = ("cuda",)
     for_export: bool = False
+    warns: bool = True
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":

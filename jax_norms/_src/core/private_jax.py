@@ -6,9 +6,11 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import checkify, config
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.source_info_util import SourceInfo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -39,3 +41,31 @@ def check_for_nan(primitive: Primitive) -> None:
 def working_custom_vjp() -> contextlib.AbstractContextManager[Any]:
     """Before JAX 0.12, `jax_custom_vjp3` fails under `checkpoint` with symbolic zeros or `vmap`."""
     return config.custom_vjp3(False) if jax.__version_info__ < (0, 12) else contextlib.nullcontext()
+
+
+def jaxpr_to_lower(traced: Any) -> Jaxpr:
+    """Of a `jit(...).trace(...)`, with high-level primitives expanded into their code."""
+    return traced.lojax.jaxpr.jaxpr
+
+
+def context_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """The context in which JAX lowers the equation, which has its ambient mesh."""
+    return equation.ctx.manager
+
+
+def frames(source_info: SourceInfo) -> list[tuple[str, int]]:
+    """The file and line of each frame of the recorded stack, the innermost first."""
+    stack = source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in stack.frames] if stack else []
+
+
+def ffi_target_and_options(equation: JaxprEqn) -> tuple[str, dict[str, Any]] | None:
+    """Of an `ffi_call` whose attributes are scalars. None for any other primitive."""
+    if equation.primitive.name != "ffi_call":
+        return None
+    options = {name: np.asarray(value).item() for name, value in equation.params["attributes"]}
+    return equation.params["target_name"], options
+
+
+def is_custom_partitioning(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "custom_partitioning"

@@ -12,6 +12,7 @@ from jax_norms._src.core import composite
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import INNER, Frame
 from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.core.uses import use
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY, TOTAL, total_in_steps
 from jax_norms._src.losses.cross_entropy_launch import suits_total
 from jax_norms._src.losses.softmax import CLASSES, LossOptions
@@ -55,7 +56,7 @@ def cross_entropy(
       label_smoothing: From 0 to 1.
       z_loss: At least 0.
       softcap: If given, `z = softcap * tanh(logits / softcap)`.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       A scalar, or with `"none"` each row's loss, in float32 (float64 for float64 logits).
@@ -70,7 +71,7 @@ def cross_entropy(
     options = checked_options(
         check, logits.shape[axis], logits.dtype, label_smoothing, z_loss, softcap
     )
-    return _apply(logits, targets, axis, options, check.implementation(implementation))
+    return use(check, implementation, _apply, logits, targets, axis, options)
 
 
 def masked_cross_entropy(
@@ -89,7 +90,7 @@ def masked_cross_entropy(
       mask: Shaped like `labels`, or of its rank and broadcasting to it.
       valid_count: What to divide by in place of the number of selected rows. A Python or NumPy
         number must be from 1 to the number of rows; a JAX array is used as it is.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       A scalar in float32 (float64 for float64 logits). It is 0 if no row is selected.
@@ -105,7 +106,7 @@ def masked_cross_entropy(
     mask = check.exact_array("mask", mask)
     targets = Targets.checked(check, rows, labels, mask, None, None, "mean", valid_count)
     options = LossOptions(logits.shape[axis], 0.0, 0.0, None)
-    return _apply(logits, targets, axis, options, check.implementation(implementation))
+    return use(check, implementation, _apply, logits, targets, axis, options)
 
 
 def checked_options(

@@ -55,9 +55,10 @@ def _row_losses(
     statistics = {"peak": peak, "others": others, "picked": picked}
 
     loss = loss_from(options, statistics | {"spread": spread})
-    # As a factor, NaN reaches the row's gradient too.
     valid = (labels >= 0) & (labels < options.classes) & jnp.isfinite(highest)
-    loss *= nan_where(~valid, loss.dtype)
+    # As a factor, NaN reaches the row's gradient too. The backward launch finds it in `picked`.
+    spoiled = nan_where(~valid, loss.dtype)
+    loss, statistics["picked"] = loss * spoiled, picked * spoiled
     if selected is not None:
         loss = jnp.where(selected, loss, 0)
     return {"loss": loss, **statistics}

@@ -11,6 +11,7 @@ from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.core.lowering import warn_once
 from jax_norms._src.core.sharding import mesh_of, splits
+from jax_norms._src.core.uses import use
 from jax_norms._src.losses.cross_entropy import checked_options
 from jax_norms._src.losses.linear_cross_entropy_kernels import (
     HOLDS_ALL_LOGITS,
@@ -75,8 +76,8 @@ def linear_cross_entropy(
         check, rows, labels, mask, weights, ignore_index, reduction, denominator
     )
     loss = checked_options(check, kernel.shape[1], hidden.dtype, label_smoothing, z_loss, softcap)
-    options = LinearOptions(loss, chunk_size, precision)
-    return _apply(hidden, kernel, bias, targets, options, check.implementation(implementation))
+    options = LinearOptions(loss, chunk_size, precision, check.implementation(implementation))
+    return use(check, implementation, _apply, hidden, kernel, bias, targets, options)
 
 
 def _check_precision(check: Arguments, precision: jax.lax.PrecisionLike) -> None:

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
-from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
+from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.partitioning import summed
 from jax_norms._src.core.primitive import bind
@@ -46,6 +46,7 @@ class LinearOptions:
     loss: LossOptions
     chunk_size: int | None
     precision: Any
+    implementation: Implementation  # For the kernels that each chunk binds.
     class_axes: MeshAxes = ()  # On one device of several, the mesh axes that share the classes.
 
     def chunks(self, tokens: int) -> int:
@@ -182,8 +183,9 @@ def losses_in_plain_jax(
 def _chunk_results(options: LinearOptions, operands: Arrays, wanted: Collection[str]) -> Arrays:
     loss = dataclasses.replace(options.loss, overwrites_logits=True)
     if options.class_axes:
-        return ClassShard(_CHUNK_FRAME, loss, None, options.class_axes).results(operands, wanted)
-    return bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss, None, operands, wanted)
+        part = ClassShard(_CHUNK_FRAME, loss, options.implementation, options.class_axes)
+        return part.results(operands, wanted)
+    return bind(CROSS_ENTROPY.forward, _CHUNK_FRAME, loss, options.implementation, operands, wanted)
 
 
 def _run_problem(options: LinearOptions, wanted: Collection[str], operands: Arrays) -> Arrays:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.core.uses import use
 from jax_norms._src.losses.pointwise_kernels import EACH, SUMMED, Kind, PointwiseOptions
 from jax_norms._src.losses.targets import REDUCTIONS, Reduction, reciprocal_count
 
@@ -25,7 +26,7 @@ def mse_loss(
       predictions: A float32, bfloat16, float16 or float64 array.
       targets: A floating array of the same shape.
       reduction: `"mean"`, `"sum"` or `"none"`. The mean of nothing is 0.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       A scalar, or with `"none"` each element's loss, in float32 (float64 if an argument is).
@@ -113,7 +114,7 @@ def _loss(
         check.floating("targets", targets)
     check.shaped("targets", targets, predictions.shape, f"that of {name}")
     reduction = check.choice("reduction", reduction, REDUCTIONS)
-    return _apply(predictions, targets, kind, beta, reduction, check.implementation(implementation))
+    return use(check, implementation, _apply, predictions, targets, kind, beta, reduction)
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 6))

@@ -13,6 +13,7 @@ from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.markers import function_of
 from jax_norms._src.core.op import with_rules
 from jax_norms._src.core.primitive import bind
+from jax_norms._src.core.uses import use
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
 from jax_norms._src.norms.batch_norm_kernels import (
     APPLY,
@@ -53,7 +54,7 @@ def batch_norm_inference(
       epsilon: Finite and positive.
       activation: `"relu"` or `"silu"`, applied last.
       dtype: The dtype of the result, by default that of `x`.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`.
@@ -61,7 +62,7 @@ def batch_norm_inference(
     check = Arguments("batch_norm_inference")
     x, axis, options = _checked(check, x, channel_axis, epsilon, activation, dtype)
     vectors = checked_vectors(check, x.shape[axis], scale=scale, bias=bias, mean=mean, var=var)
-    return _infer(x, vectors, axis, options, check.implementation(implementation))
+    return use(check, implementation, _infer, x, vectors, axis, options)
 
 
 def batch_norm_training(
@@ -98,7 +99,7 @@ def batch_norm_training(
         except (NameError, TypeError):
             need = "name an axis of an enclosing vmap or shard_map"
             raise check.wrong_value("axis_name", need, repr(axis_name)) from None
-    return _train(x, vectors, axis, options, axis_name, check.implementation(implementation))
+    return use(check, implementation, _train, x, vectors, axis, options, axis_name)
 
 
 def _checked(

@@ -13,6 +13,7 @@ from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
+from jax_norms._src.core.uses import use
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
 from jax_norms._src.norms.channels import CHANNELS, channel_operands, checked_vectors
 from jax_norms._src.norms.statistics import STATISTICS, normalize
@@ -41,7 +42,7 @@ def group_norm(
       epsilon: Finite and positive.
       activation: `"relu"` or `"silu"`, applied last.
       dtype: The dtype of the result, by default that of `x`.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       `activation(normalized * scale + bias)`, in the shape of `x`.
@@ -96,7 +97,7 @@ def _norm(
 
     options = _Options(group_size, checked_epsilon(check, epsilon, x), affine)
     vectors = checked_vectors(check, channels, scale=scale, bias=bias)
-    return _apply(x, vectors, axis, options, check.implementation(implementation))
+    return use(check, implementation, _apply, x, vectors, axis, options)
 
 
 @dataclasses.dataclass(frozen=True)

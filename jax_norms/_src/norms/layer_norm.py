@@ -12,6 +12,7 @@ from jax_norms._src.core.arguments import Arguments, ArrayLike, broadcasts, comp
 from jax_norms._src.core.frame import PROBLEMS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.markers import function_of
+from jax_norms._src.core.uses import use
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
 from jax_norms._src.norms.channels import checked_vectors
 from jax_norms._src.norms.layer_norm_kernels import NORM, WIDTH, NormOptions, rounded_sum
@@ -41,7 +42,7 @@ def layer_norm(
       scale_offset: Added to `scale`, if there is one. Use 1 for parameters that start at 0.
       activation: `"relu"` or `"silu"`, applied last.
       dtype: The dtype of the result, by default that of `x`.
-      implementation: `"cuda"` or `"xla"`. By default, the kernel on NVIDIA GPUs and XLA elsewhere.
+      implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
       `activation(normalized * (scale + scale_offset) + bias)`, in the shape of `x`.
@@ -181,8 +182,9 @@ def _norm(
         if value is not None
     }
     epsilon = checked_epsilon(check, epsilon, x)
-    implementation = check.implementation(implementation)
-    return _apply(x, residual, parameters, axes, centered, epsilon, affine, implementation)
+    return use(
+        check, implementation, _apply, x, residual, parameters, axes, centered, epsilon, affine
+    )
 
 
 def _checked_parameter(

@@ -133,7 +133,7 @@ def _few_rows_backward(options: NormOptions, operands: Arrays, types: Types) -> 
     }
     gradients = _parameter_gradients(options, framed)
     if rest := tuple(name for name in types if name not in _PARAMETER_GRADIENTS):
-        call = Call(NORM.backward, frame, options, tuple(framed), rest, None)
+        call = Call(NORM.backward, frame, options, tuple(framed), rest, "cuda")
         gradients |= call.launch_named(*framed.values())
     return gradients
 

@@ -1,0 +1,68 @@
+"""Asks the compiled module how it would run a custom call, and whether XLA would be faster."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir
+
+from jax_norms._src.core import extension, private_jax
+from jax_norms._src.core.frame import Shape
+
+if TYPE_CHECKING:
+    from jax_norms._native import Device, Plan
+
+DEFAULT_DEVICE = "sm_90"
+
+Buffer = tuple[str, Shape]
+"""The name of a dtype, and a shape."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomCall:
+    """What a handler is given, with absent buffers and scratch memory."""
+
+    target: str
+    operands: list[Buffer]
+    results: list[Buffer]
+    options: dict[str, bool | int | float]
+
+    @classmethod
+    def of(cls, equation: JaxprEqn) -> "CustomCall | None":
+        """None for an equation of any other kind."""
+        if (found := private_jax.ffi_target_and_options(equation)) is None:
+            return None
+        target, options = found
+        return cls(target, _buffers(equation.invars), _buffers(equation.outvars), options)
+
+    def plan(self, device: "Device") -> "Plan":
+        assert extension.native is not None
+        return extension.native.plan(self.target, self.operands, self.results, self.options, device)
+
+
+def _buffers(variables: Sequence[Any]) -> list[Buffer]:
+    return [(variable.aval.dtype.name, variable.aval.shape) for variable in variables]
+
+
+@functools.cache
+def described_devices() -> dict[str, "Device"]:
+    assert extension.native is not None
+    return extension.native.described_devices()
+
+
+def why_xla_is_faster(launch: Callable[..., Any], operands: Sequence[jax.Array]) -> str | None:
+    """Why XLA beats a custom call that `launch` makes, or None if it does not."""
+    calls = filter(None, map(CustomCall.of, jax.make_jaxpr(launch)(*operands).eqns))
+    # The verdict is the same for every GPU, so lowering needs none.
+    plans = (call.plan(described_devices()[DEFAULT_DEVICE]) for call in calls)
+    return next((plan.xla_reason for plan in plans if plan.xla_reason), None)
+
+
+NO_KERNEL = Primitive("no_kernel")
+"""An identity that leaves its `reason` for `explain`, where a reference replaces a launch."""
+
+NO_KERNEL.def_abstract_eval(lambda x, reason: x)
+mlir.register_lowering(NO_KERNEL, lambda _, x, reason: [x])
