@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike, broadcasts, compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, nan_where
 from jax_norms._src.core.uses import use
@@ -104,7 +104,7 @@ def _launch_backward(_: None, operands: Arrays, types: Types) -> Arrays:
 
 
 _WIDTH = "width"
-_DATA = (PROBLEMS, ROWS, _WIDTH)
+_DATA = (SEGMENTS, ROWS, _WIDTH)
 
 _SPARSEMAX = Op(
     forward=Kernel(

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_norms._src.core.frame import BATCH, PROBLEMS, ROWS, Dims, Frame
+from jax_norms._src.core.frame import BATCH, ROWS, SEGMENTS, Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Kernel
 from jax_norms._src.core.sharding import Layout, MeshAxes, broadcast_like, mesh_of
 
@@ -85,7 +85,7 @@ def _on_explicit_axes(
 def _one_problem_a_device(
     kernel: Kernel, frame: Frame, mesh: AbstractMesh, layout: Layout, operands: Arrays
 ) -> tuple[Frame, Arrays, tuple[int, ...]]:
-    """Splits each sharded batch axis into an axis of problems for each mesh axis, and the rest.
+    """Splits each sharded batch axis into an axis of segments for each mesh axis, and the rest.
 
     A parameter marked `reduced` then gets a gradient for each device, and JAX's transpose of
     broadcasting it leaves their sum to the caller.
@@ -94,7 +94,7 @@ def _one_problem_a_device(
     for origin, (role, size) in enumerate(zip(frame.roles, layout.full, strict=True)):
         names = layout.mesh_axes[origin]
         if role in BATCH:
-            axes += [(origin, PROBLEMS, mesh.shape[name], (name,)) for name in names]
+            axes += [(origin, SEGMENTS, mesh.shape[name], (name,)) for name in names]
             size, names = size // math.prod(mesh.shape[name] for name in names), ()
         axes.append((origin, role, size, names))
     origins, roles, sizes, mesh_axes = zip(*axes, strict=True)

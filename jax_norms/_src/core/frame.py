@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-PROBLEMS = "problems"
+SEGMENTS = "segments"
 """As in batched BLAS: independent, each with its own parameters. Every array spans them."""
 
 ROWS = "rows"

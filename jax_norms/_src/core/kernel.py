@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core import plans, sharding
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Dims, Frame, Shape
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Dims, Frame, Shape
 from jax_norms._src.core.sharding import MeshAxes
 
 Arrays = dict[str, jax.Array]
@@ -24,8 +24,8 @@ class Kernel:
 
     Attributes:
       name: The primitive's name.
-      operands: What each operand spans. The first has all problems and rows; others may be absent.
-        One that does not span rows is a parameter, and may have size 1 on axes of problems.
+      operands: What each operand spans. The first has all segments and rows; others may be absent.
+        One that does not span rows is a parameter, and may have size 1 on axes of segments.
       results: What each result spans. One that does not span rows is a sum over them.
       whole: Roles that one device must hold entirely.
       reference: `(frame, options, **operands) -> results` in `jax.numpy`. It defines shapes,
@@ -135,11 +135,11 @@ class Call:
         return [frame.unflatten(outputs[name], dims, x.shape) for name, x, dims in described]
 
     def _launch_frame(self, operands: tuple[jax.Array, ...]) -> Frame:
-        """Problems that share their parameters and need no sums are only more rows."""
+        """Segments that share their parameters and need no sums are only more rows."""
         parameters = [x for x, d in zip(operands, self.operand_dims, strict=True) if ROWS not in d]
-        shared = all(self.frame.size(x.shape, PROBLEMS) == 1 for x in parameters)
+        shared = all(self.frame.size(x.shape, SEGMENTS) == 1 for x in parameters)
         if shared and all(ROWS in dims for dims in self.result_dims):
-            return Frame(tuple(ROWS if role == PROBLEMS else role for role in self.frame.roles))
+            return Frame(tuple(ROWS if role == SEGMENTS else role for role in self.frame.roles))
         return self.frame
 
 
@@ -150,8 +150,8 @@ def keeping_float64(operands: Sequence[Any]) -> contextlib.AbstractContextManage
 
 
 def _spread_unless_shared(frame: Frame, array: jax.Array, dims: Dims, full: Shape) -> jax.Array:
-    """Kernels take one parameter for all problems, or one for each."""
-    if ROWS in dims or frame.size(array.shape, PROBLEMS) == 1:
+    """Kernels take one parameter for all segments, or one for each."""
+    if ROWS in dims or frame.size(array.shape, SEGMENTS) == 1:
         return array
     return jnp.broadcast_to(array, frame.spread_shape(array.shape, dims, full))
 
@@ -159,7 +159,7 @@ def _spread_unless_shared(frame: Frame, array: jax.Array, dims: Dims, full: Shap
 # Under jit, the many rules that need the reference share one trace of it.
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _all_results(call: Call, *operands: jax.Array) -> Arrays:
-    # With parameters at full size, each problem gets its own gradient.
+    # With parameters at full size, each segment gets its own gradient.
     spread = tuple(
         sharding.broadcast_like(x, operands[0], call.frame, dims)
         for x, dims in zip(operands, call.operand_dims, strict=True)

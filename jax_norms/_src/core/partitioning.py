@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import jax_norms
-from jax_norms._src.core.frame import BATCH, PROBLEMS, Shape
+from jax_norms._src.core.frame import BATCH, SEGMENTS, Shape
 from jax_norms._src.core.kernel import Arrays, Call, keeping_float64
 from jax_norms._src.core.sharding import Layout, MeshAxes, full_shape, mesh_of, splits
 
@@ -146,7 +146,7 @@ class _Partitioner:
         # A row of zeros adds nothing to a gradient, but it may to a mean or a loss.
         only_gradients = all(name.startswith("d_") for name in self._sums_over(axis))
         can_pad = only_gradients or self.call.kernel.neutral_row is not None
-        is_batch = self.call.frame.roles[axis] in (PROBLEMS, *BATCH)
+        is_batch = self.call.frame.roles[axis] in (SEGMENTS, *BATCH)
         return can_pad and is_batch and self.full[axis] > 1
 
     def explicit(self, mesh: AbstractMesh, operands: Sequence[Any]) -> Function:

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from jax_norms._src.core import lowering, private_jax
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
 from jax_norms._src.core.partitioning import Function
 from jax_norms._src.core.sharding import mesh_of
@@ -94,7 +94,7 @@ def _batch(
     # Leaving the largest operand's axis where it lies often saves a transpose.
     position = axes[0] or 0
     differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
-    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else PROBLEMS
+    role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else SEGMENTS
 
     def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
         if axis is None and ROWS not in dims:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.composite import Composite
-from jax_norms._src.core.frame import PROBLEMS, Frame
+from jax_norms._src.core.frame import SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
 from jax_norms._src.core.op import Op, nan_where, pull_back
 from jax_norms._src.core.reductions import max_over, repeat_over, sum_over
@@ -134,8 +134,8 @@ def total_in_steps(
 
 TOTAL = Composite(
     "cross_entropy_total",
-    operands={**OPERANDS, "factor": (PROBLEMS,)},
-    results={"total": (PROBLEMS,)},
+    operands={**OPERANDS, "factor": (SEGMENTS,)},
+    results={"total": (SEGMENTS,)},
     whole=(),
     reference=functools.partial(total_in_steps, implementation="xla"),
     steps=total_in_steps,

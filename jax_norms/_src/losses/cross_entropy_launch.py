@@ -33,20 +33,20 @@ def _call(
 ) -> Arrays:
     """Calls the target, with the classes moved last unless a kernel suits them where they are."""
     assert operands[0] is not None
-    problems, rows, classes, inner = operands[0].shape
+    segments, rows, classes, inner = operands[0].shape
     fills_the_gpu = classes < _MANY_CLASSES or rows * inner >= _FEW_POSITIONS
     if inner == 1 or (_coalesces(inner) and fills_the_gpu):
         aliases = {0: 0} if options.overwrites_logits and results["d_logits"] is not None else {}
         return call_target(target, operands, results, aliases=aliases, **options.attributes)
 
     def moved_shape(rank: int) -> tuple[int, ...]:
-        return (problems, rows * inner, *[classes] * (rank == 4), 1)
+        return (segments, rows * inner, *[classes] * (rank == 4), 1)
 
     def move(x: jax.Array) -> jax.Array:
         return (x.swapaxes(2, 3) if x.ndim == 4 else x).reshape(moved_shape(x.ndim))
 
     def restore(x: jax.Array) -> jax.Array:
-        x = x.reshape(problems, rows, inner, *x.shape[2:-1])
+        x = x.reshape(segments, rows, inner, *x.shape[2:-1])
         return x.swapaxes(2, 3) if x.ndim == 4 else x
 
     types = jax.tree.map(lambda t: t.update(shape=moved_shape(t.ndim)), list(results.values()))

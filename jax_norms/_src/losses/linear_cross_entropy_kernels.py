@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norms._src.core.arguments import compute_dtype
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.partitioning import summed
@@ -23,11 +23,11 @@ from jax_norms._src.losses.softmax import CLASSES, TARGETS, LossOptions
 WIDTH = "width"
 HOLDS_ALL_LOGITS = "linear_cross_entropy is using plain XLA, and holds all the logits at once"
 
-_PER_TOKEN = (PROBLEMS, ROWS)
+_PER_TOKEN = (SEGMENTS, ROWS)
 _INPUTS = {
-    "hidden": (PROBLEMS, ROWS, WIDTH),
-    "kernel": (PROBLEMS, WIDTH, CLASSES),
-    "bias": (PROBLEMS, CLASSES),
+    "hidden": (SEGMENTS, ROWS, WIDTH),
+    "kernel": (SEGMENTS, WIDTH, CLASSES),
+    "bias": (SEGMENTS, CLASSES),
 }
 _OPERANDS = {**_INPUTS, **dict.fromkeys((*TARGETS, "d_loss"), _PER_TOKEN)}
 _GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}

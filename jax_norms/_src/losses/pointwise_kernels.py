@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Dims, Frame
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 
@@ -109,7 +109,7 @@ def _neutral_row(options: PointwiseOptions) -> dict[str, float]:
 
 
 def _op(name: str, loss: tuple[str, ...]) -> Op:
-    data = (PROBLEMS, ROWS)
+    data = (SEGMENTS, ROWS)
     operands = {"predictions": data, "targets": data, "d_loss": loss}
     gradients = {"d_predictions": data, "d_targets": data}
 
@@ -128,5 +128,5 @@ def _op(name: str, loss: tuple[str, ...]) -> Op:
     return Op(forward, kernel("backward", gradients), outputs=("loss",))
 
 
-EACH = _op("pointwise_loss", (PROBLEMS, ROWS))
-SUMMED = _op("summed_pointwise_loss", (PROBLEMS,))
+EACH = _op("pointwise_loss", (SEGMENTS, ROWS))
+SUMMED = _op("summed_pointwise_loss", (SEGMENTS,))

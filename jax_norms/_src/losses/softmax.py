@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
-from jax_norms._src.core.frame import INNER, PROBLEMS, ROWS
+from jax_norms._src.core.frame import INNER, ROWS, SEGMENTS
 from jax_norms._src.core.kernel import Arrays
 
 CLASSES = "classes"
 
-LOGITS = (PROBLEMS, ROWS, CLASSES, INNER)
-PER_ROW = (PROBLEMS, ROWS, INNER)
+LOGITS = (SEGMENTS, ROWS, CLASSES, INNER)
+PER_ROW = (SEGMENTS, ROWS, INNER)
 # A `weightless` row's loss is only the gradient of its weight. It is excluded if it has none.
 TARGETS = ("labels", "selected", "weightless")
 OPERANDS = {"logits": LOGITS, **dict.fromkeys((*TARGETS, "d_loss"), PER_ROW)}
-STATISTICS = ("peak", "others", "picked")  # See SoftmaxStatistics in cross_entropy.h.
+STATISTICS = ("peak", "others", "picked")  # See SoftmaxStatistics in cuda/ops/cross_entropy.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import INNER, PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import INNER, ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Affine
 from jax_norms._src.norms.channels import CHANNELS
 from jax_norms._src.norms.statistics import as_pivot
 
-_DATA = (PROBLEMS, ROWS, CHANNELS, INNER)
-_VECTOR = (PROBLEMS, CHANNELS)
+_DATA = (SEGMENTS, ROWS, CHANNELS, INNER)
+_VECTOR = (SEGMENTS, CHANNELS)
 _MOMENTS = ("pivot", "offset", "var")  # The mean is pivot + offset, as in statistics.py.
 _INPUTS = {"x": _DATA, **dict.fromkeys(("scale", "bias", "mean", "offset", "var"), _VECTOR)}
 _BACKWARD_INPUTS = {**_INPUTS, "d_y": _DATA, "slope": _VECTOR, "intercept": _VECTOR}

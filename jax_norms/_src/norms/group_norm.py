@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.uses import use
@@ -171,9 +171,9 @@ def _launch_backward(options: _Options, operands: Arrays, types: Types) -> Array
 
 
 _BEFORE, _AFTER = "before", "after"  # The positions on either side of the channels.
-_DATA = (PROBLEMS, ROWS, _BEFORE, CHANNELS, _AFTER)
-_INPUTS = {"x": _DATA, "scale": (PROBLEMS, CHANNELS), "bias": (PROBLEMS, CHANNELS)}
-_SAVED = dict.fromkeys(STATISTICS, (PROBLEMS, ROWS, CHANNELS))  # With one entry for each group.
+_DATA = (SEGMENTS, ROWS, _BEFORE, CHANNELS, _AFTER)
+_INPUTS = {"x": _DATA, "scale": (SEGMENTS, CHANNELS), "bias": (SEGMENTS, CHANNELS)}
+_SAVED = dict.fromkeys(STATISTICS, (SEGMENTS, ROWS, CHANNELS))  # With one entry for each group.
 
 _GROUP_NORM = Op(
     forward=Kernel(

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_norms._src.core import sharding
 from jax_norms._src.core.arguments import Arguments, ArrayLike, broadcasts, compute_dtype
-from jax_norms._src.core.frame import PROBLEMS, Frame
+from jax_norms._src.core.frame import SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.markers import function_of
 from jax_norms._src.core.uses import use
@@ -214,10 +214,10 @@ def _apply(
         name: value if value.ndim == x.ndim else jnp.expand_dims(value, others)
         for name, value in parameters.items()
     }
-    # Axes along which a parameter varies separate problems.
+    # Axes along which a parameter varies separate segments.
     varying = [axis for axis in others if any(p.shape[axis] != 1 for p in parameters.values())]
     roles = Frame.around(x.ndim, axes, WIDTH).roles
-    frame = Frame(tuple(PROBLEMS if axis in varying else role for axis, role in enumerate(roles)))
+    frame = Frame(tuple(SEGMENTS if axis in varying else role for axis, role in enumerate(roles)))
 
     dtype, summed = affine.dtype, {}
     if residual is not None and compute_dtype(x.dtype, residual.dtype) != compute_dtype(
@@ -230,7 +230,7 @@ def _apply(
     if residual is not None and compute == jnp.float64:
         residual = residual.astype(compute)
     parameters = {
-        name: sharding.broadcast_like(value.astype(compute), x, frame, (PROBLEMS, WIDTH))
+        name: sharding.broadcast_like(value.astype(compute), x, frame, (SEGMENTS, WIDTH))
         for name, value in parameters.items()
     }
     input_dtypes = (x.dtype,) if residual is None else (x.dtype, residual.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.extension import call_target
-from jax_norms._src.core.frame import INNER, PROBLEMS, ROWS, Frame
+from jax_norms._src.core.frame import INNER, ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Affine
@@ -19,12 +19,12 @@ from jax_norms._src.norms.statistics import STATISTICS, normalize
 WIDTH = "width"
 """The role of the normalized axes."""
 
-_DATA = (PROBLEMS, ROWS, WIDTH, INNER)
-_PARAMETER = (PROBLEMS, WIDTH)
-_PER_ROW = dict.fromkeys(STATISTICS, (PROBLEMS, ROWS, INNER))
+_DATA = (SEGMENTS, ROWS, WIDTH, INNER)
+_PARAMETER = (SEGMENTS, WIDTH)
+_PER_ROW = dict.fromkeys(STATISTICS, (SEGMENTS, ROWS, INNER))
 _PARAMETER_GRADIENTS = ("d_scale", "d_bias")
 
-# With no more rows in a problem than this, its parameter gradients are about as large as `x`.
+# With no more rows in a segment than this, its parameter gradients are about as large as `x`.
 _FEW_ROWS = 4
 
 
@@ -123,7 +123,7 @@ def _rows_backward(options: NormOptions, operands: Arrays, types: Types) -> Arra
 def _few_rows_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
     """The kernel writes the gradients of the inputs, and XLA those of the parameters.
 
-    Without those sums, problems that share parameters launch as one problem of many rows.
+    Without those sums, segments that share parameters launch as one segment of many rows.
     """
     frame, dims = Frame(_DATA), NORM.backward.operands
     full = operands["x"].shape
@@ -139,7 +139,7 @@ def _few_rows_backward(options: NormOptions, operands: Arrays, types: Types) -> 
 
 
 def _parameter_gradients(options: NormOptions, operands: Arrays) -> Arrays:
-    """Leaves the products to XLA, which fuses them with the sum over problems that may follow."""
+    """Leaves the products to XLA, which fuses them with the sum over segments that may follow."""
     rstd, pivot, offset = (operands.get(name, 0) for name in STATISTICS)
     x, d_y = (operands[name].astype(operands["rstd"].dtype) for name in ("x", "d_y"))
     normalized = ((x - pivot) - offset) * rstd
@@ -166,10 +166,10 @@ def _launch_forward(options: NormOptions, operands: Arrays, types: Types) -> Arr
 
 
 def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
-    problems, rows, _, inner = operands["x"].shape
+    segments, rows, _, inner = operands["x"].shape
     if inner == 1:
         needs_sums = any(name in types for name in _PARAMETER_GRADIENTS)
-        if problems > 1 and rows <= _FEW_ROWS and needs_sums:
+        if segments > 1 and rows <= _FEW_ROWS and needs_sums:
             return _few_rows_backward(options, operands, types)
         return _without_inner(_rows_backward, options, operands, types)
     return call_target(
