@@ -13,10 +13,7 @@ def _measure(compiled: timing.Compiled, rate: float, show_kernels: bool) -> dict
     small = workload in workloads.SMALL or workload.input_bytes < workloads.SMALL_BYTES
     row: dict[str, Any] = {"name": workload.name, "small": small}
     for backward, direction in zip((False, True), report.DIRECTIONS, strict=True):
-        row[direction] = {
-            "floor": round(workload.floor_bytes(backward) / rate, 2),
-            "target": workload.targets and workload.targets[backward],
-        }
+        row[direction] = {"floor": round(workload.floor_bytes(backward) / rate, 2)}
         for name in ("ours", "xla"):
             kernels = timing.kernel_times(compiled.steps[name, backward], *inputs)
             row[direction][name] = round(sum(time for _, time in kernels), 2)

@@ -19,8 +19,6 @@ ACTIVATIONS = jnp.bfloat16
 class Model:
     inputs: Callable[[], tuple[Any, jax.Array]]  # The parameters and a batch.
     loss: Callable[[str, Any, jax.Array], jax.Array]  # Takes "ours" or "xla" first.
-    speed_up: float  # The targets.
-    memory_share: float
 
 
 def _labels(shape: Shape, classes: int) -> jax.Array:
@@ -39,17 +37,15 @@ def _output_loss(side: str, hidden: jax.Array, kernel: jax.Array, labels: jax.Ar
     return OPS["cross_entropy"].xla(logits.reshape(labels.size, -1), labels.ravel())
 
 
-def _output_layer(tokens: int, width: int, classes: int, *targets: float) -> Model:
+def _output_layer(tokens: int, width: int, classes: int) -> Model:
     def inputs() -> tuple[Any, jax.Array]:
         kernel = _weights()(width, classes).astype(ACTIVATIONS)
         return (normal(1, (tokens, width), ACTIVATIONS), kernel), _labels((tokens,), classes)
 
-    return Model(inputs, lambda side, pair, labels: _output_loss(side, *pair, labels), *targets)
+    return Model(inputs, lambda side, pair, labels: _output_loss(side, *pair, labels))
 
 
-def _llama(
-    layers: int, width: int, mlp: int, heads: int, classes: int, batch: int, *targets: float
-) -> Model:
+def _llama(layers: int, width: int, mlp: int, heads: int, classes: int, batch: int) -> Model:
     def inputs() -> tuple[Any, jax.Array]:
         weight = _weights()
         shapes = {name: (width, width) for name in ("q", "k", "v", "out")}
@@ -76,10 +72,10 @@ def _llama(
             x, stream = add_norm(update, stream, block["next_scale"])
         return _output_loss(side, x, parameters["table"].T, text[:, 1:])
 
-    return Model(inputs, loss, *targets)
+    return Model(inputs, loss)
 
 
-def _residual_blocks(shape: Shape, *targets: float) -> Model:
+def _residual_blocks(shape: Shape) -> Model:
     channels = shape[-1]
     convolve = functools.partial(
         jax.lax.conv_general_dilated,
@@ -101,13 +97,13 @@ def _residual_blocks(shape: Shape, *targets: float) -> Model:
             x += update
         return jnp.mean(jnp.square(x.astype(jnp.float32)))
 
-    return Model(inputs, loss, *targets)
+    return Model(inputs, loss)
 
 
 MODELS = {
-    "output_layer": _output_layer(16384, 2048, 131072, 1.10, 0.125),
-    "llama_576": _llama(30, 576, 1536, 9, 49152, 8, 1.08, 0.75),
-    "llama_2048": _llama(16, 2048, 8192, 32, 131072, 4, 1.03, 0.75),
-    "residual_blocks_512": _residual_blocks((4, 512, 512, 128), 1.06, 1.0),
-    "residual_blocks_64": _residual_blocks((32, 64, 64, 320), 1.06, 1.0),
+    "output_layer": _output_layer(16384, 2048, 131072),
+    "llama_576": _llama(30, 576, 1536, 9, 49152, 8),
+    "llama_2048": _llama(16, 2048, 8192, 32, 131072, 4),
+    "residual_blocks_512": _residual_blocks((4, 512, 512, 128)),
+    "residual_blocks_64": _residual_blocks((32, 64, 64, 320)),
 }

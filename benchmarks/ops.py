@@ -33,10 +33,6 @@ def normal(seed: int, shape: Shape, dtype: Any = jnp.float32) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
 
 
-def _kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return functools.partial(function, implementation="cuda", **options)
-
-
 def _norm_inputs(parameters: int, axis: int = -1) -> Callable[[Shape, str], Inputs]:
     def inputs(shape: Shape, dtype: str) -> Inputs:
         vectors = (normal(1 + i, (shape[axis],)) for i in range(parameters))
@@ -87,7 +83,7 @@ def _inference_inputs(shape: Shape, dtype: str) -> Inputs:
 
 
 def _batch_norm_relu(axis: int) -> BenchmarkOp:
-    ours = _kernel(jax_norms.batch_norm_training, activation="relu", channel_axis=axis)
+    ours = functools.partial(jax_norms.batch_norm_training, activation="relu", channel_axis=axis)
     xla = _flax_norm(nn.BatchNorm, jax.nn.relu, use_running_average=False, axis=axis)
     return BenchmarkOp(lambda *arguments: ours(*arguments)[0], xla, _norm_inputs(2, axis), (3, 8))
 
@@ -115,7 +111,7 @@ def _pointwise(ours: Callable[..., jax.Array], theirs: Callable[..., jax.Array])
     def xla(predictions: jax.Array, targets: jax.Array) -> jax.Array:
         return theirs(predictions.astype(jnp.float32), targets.astype(jnp.float32)).mean()
 
-    return BenchmarkOp(_kernel(ours), xla, inputs, (2, 3), True)
+    return BenchmarkOp(ours, xla, inputs, (2, 3), True)
 
 
 def _class_inputs(shape: Shape, dtype: str) -> Inputs:
@@ -137,55 +133,57 @@ def _optax_cross_entropy(
 
 
 OPS = {
-    "rms_norm": BenchmarkOp(_kernel(jax_norms.rms_norm), _flax_norm(nn.RMSNorm), _norm_inputs(1)),
-    "layer_norm": BenchmarkOp(
-        _kernel(jax_norms.layer_norm), _flax_norm(nn.LayerNorm), _norm_inputs(2)
-    ),
+    "rms_norm": BenchmarkOp(jax_norms.rms_norm, _flax_norm(nn.RMSNorm), _norm_inputs(1)),
+    "layer_norm": BenchmarkOp(jax_norms.layer_norm, _flax_norm(nn.LayerNorm), _norm_inputs(2)),
     "layer_norm_vmapped": BenchmarkOp(
-        _row_by_row(_kernel(jax_norms.layer_norm)),
+        _row_by_row(jax_norms.layer_norm),
         _row_by_row(_flax_norm(nn.LayerNorm)),
         _norm_inputs(2),
     ),
     "add_rms_norm": BenchmarkOp(
-        _kernel(jax_norms.add_rms_norm), _xla_add_rms_norm, _residual_inputs, (4, 8)
+        jax_norms.add_rms_norm, _xla_add_rms_norm, _residual_inputs, (4, 8)
     ),
     "group_norm_silu_nhwc": BenchmarkOp(
-        _kernel(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
+        functools.partial(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
         _flax_norm(nn.GroupNorm, jax.nn.silu, num_groups=GROUPS),
         _norm_inputs(2),
     ),
     "group_norm_nhwc": BenchmarkOp(
-        _kernel(jax_norms.group_norm, num_groups=GROUPS),
+        functools.partial(jax_norms.group_norm, num_groups=GROUPS),
         _flax_norm(nn.GroupNorm, num_groups=GROUPS),
         _norm_inputs(2),
     ),
     "group_norm_nchw": BenchmarkOp(
-        _kernel(jax_norms.group_norm, num_groups=GROUPS, channel_axis=1),
+        functools.partial(jax_norms.group_norm, num_groups=GROUPS, channel_axis=1),
         _xla_group_norm_nchw,
         _norm_inputs(2, 1),
     ),
     "batch_norm_eval_nchw": BenchmarkOp(
-        _kernel(jax_norms.batch_norm_inference, channel_axis=1),
+        functools.partial(jax_norms.batch_norm_inference, channel_axis=1),
         _flax_norm(nn.BatchNorm, use_running_average=True, axis=1),
         _inference_inputs,
     ),
     "batch_norm_relu_nhwc": _batch_norm_relu(-1),
     "batch_norm_relu_nchw": _batch_norm_relu(1),
     "channel_norm_relu": BenchmarkOp(
-        _kernel(jax_norms.channel_norm, activation="relu"),
+        functools.partial(jax_norms.channel_norm, activation="relu"),
         _flax_norm(nn.LayerNorm, jax.nn.relu, reduction_axes=1, feature_axes=1),
         _norm_inputs(2, 1),
     ),
-    "sparsemax": BenchmarkOp(_kernel(jax_norms.sparsemax), _sparsemax_by_sorting, _norm_inputs(0)),
+    "sparsemax": BenchmarkOp(jax_norms.sparsemax, _sparsemax_by_sorting, _norm_inputs(0)),
     "mse": _pointwise(jax_norms.mse_loss, optax.squared_error),
     "bce_logits": _pointwise(
         jax_norms.binary_cross_entropy_with_logits, optax.sigmoid_binary_cross_entropy
     ),
     "cross_entropy": BenchmarkOp(
-        _kernel(jax_norms.cross_entropy, axis=1), _optax_cross_entropy, _class_inputs, (1, 2), True
+        functools.partial(jax_norms.cross_entropy, axis=1),
+        _optax_cross_entropy,
+        _class_inputs,
+        (1, 2),
+        True,
     ),
     "masked_cross_entropy": BenchmarkOp(
-        _kernel(jax_norms.masked_cross_entropy),
+        jax_norms.masked_cross_entropy,
         _optax_cross_entropy,
         _masked_inputs,
         (0.5, 1.5),

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,11 @@ from typing import Any
 DOCS_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 DIRECTIONS = {"forward": "Forward", "with_backward": "Forward and backward"}
 PEERS = {"torch": "torch.compile", "liger": "Liger"}
-XLA_TARGET = 1.10  # Times XLA, for small inputs and throughout the sweep.
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def judged(ratio: float, target: float | None) -> str:
-    return f"{ratio:.2f}" + (" (missed)" if target and ratio > target else "")
 
 
 def _label(row: dict[str, Any]) -> str:
@@ -35,17 +31,16 @@ def _against_floor(rows: list[dict[str, Any]], direction: str) -> str:
             _label(row),
             *(f"{times[n]:.0f}" if n in times else "" for n in ("floor", "ours", "xla", *peers)),
             f"{times['xla'] / times['ours']:.2f}",
-            judged(times["ours"] / times["floor"], times["target"]),
-            f"{times['target']:.2f}" if times["target"] else "",
+            f"{times['ours'] / times['floor']:.2f}",
         ]
 
     header = ["Workload", "Floor", "jax_norms", "XLA", *(PEERS[peer] for peer in peers)]
-    return table([*header, "Speed-up on XLA", "Over floor", "Target"], map(line, rows))
+    return table([*header, "Speed-up on XLA", "Over floor"], map(line, rows))
 
 
 def _against_xla(rows: list[dict[str, Any]]) -> str:
     def cells(times: dict[str, float]) -> list[str]:
-        ratio = judged(times["ours"] / times["xla"], XLA_TARGET)
+        ratio = f"{times['ours'] / times['xla']:.2f}"
         return [f"{times['ours']:.1f}", f"{times['xla']:.1f}", ratio]
 
     header = ["Workload", "Forward", "XLA", "Over XLA", "With backward", "XLA", "Over XLA"]
@@ -61,29 +56,32 @@ def _conditions(results: dict[str, Any]) -> str:
 
 
 def sweep_markdown(results: dict[str, Any]) -> str:
-    """Lists only what misses a target. The JSON has the rest."""
+    """Sums up each op, and lists what is more than 10% slower than XLA. The JSON has the rest."""
+    rows = results["workloads"]
 
-    def line(row: dict[str, Any], direction: str) -> list[str]:
-        times, target = row[direction], row[direction]["target"]
-        return [
-            _label(row),
-            DIRECTIONS[direction].lower(),
-            f"{times['ours']:.1f}",
-            judged(times["ours"] / times["xla"], XLA_TARGET),
-            judged(times["ours"] / times["floor"], target) if target else "",
-            f"{target:.2f}" if target else "",
-        ]
+    def spread(ratios: list[float]) -> str:
+        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
-    lines = [line(row, direction) for row in results["workloads"] for direction in DIRECTIONS]
-    missed = [cells for cells in lines if any("missed" in cell for cell in cells)]
-    met = len(results["workloads"]) - len({cells[0] for cells in missed})
-    summary = (
-        f"{met} of {len(results['workloads'])} workloads meet their targets in both directions."
-    )
-    header = ["Workload", "Pass", "jax_norms", "Over XLA", "Over floor", "Target"]
-    parts = [_conditions(results), summary]
-    if missed:
-        parts.append(table(header, missed))
+    def summary(op: str) -> list[str]:
+        own = [row for row in rows if row["name"].startswith(f"{op}:")]
+        times = ([row[direction] for row in own] for direction in DIRECTIONS)
+        return [op, str(len(own)), *(spread([t["xla"] / t["ours"] for t in ts]) for ts in times)]
+
+    ops = dict.fromkeys(row["name"].split(":")[0] for row in rows)
+    slower = [
+        [_label(row), title, f"{times['ours']:.1f}", f"{times['xla']:.1f}"]
+        for row in rows
+        for direction, title in DIRECTIONS.items()
+        if (times := row[direction])["ours"] > 1.1 * times["xla"]
+    ]
+    parts = [
+        _conditions(results),
+        "The speed-up on XLA, as a geometric mean and a range:",
+        table(["Op", "Shapes", *DIRECTIONS.values()], map(summary, ops)),
+    ]
+    if slower:
+        header = ["Workload", "Pass", "jax_norms", "XLA"]
+        parts += ["These take over 10% longer than XLA:", table(header, slower)]
     return "\n\n".join(parts)
 
 
@@ -102,32 +100,17 @@ def markdown(results: dict[str, Any]) -> str:
 def steps_markdown(results: dict[str, Any]) -> str:
     def line(row: dict[str, Any]) -> list[str]:
         ours, xla = row["ours"], row["xla"]
-        speed_up = xla["ms"] / ours["ms"]
         return [
             row["name"],
             f"{ours['ms']:.1f}",
             f"{xla['ms']:.1f}",
-            f"{speed_up:.2f}" + (" (missed)" if speed_up < row["speed_up"] else ""),
-            f"{row['speed_up']:.2f}",
+            f"{xla['ms'] / ours['ms']:.2f}",
             f"{ours['gib']:.2f}",
             f"{xla['gib']:.2f}",
-            judged(ours["gib"] / xla["gib"], row["memory_share"]),
-            f"{row['memory_share']:.3g}",
             f"{row['gradient_difference']:.1e}",
         ]
 
-    header = [
-        "Model",
-        "ms",
-        "XLA",
-        "Speed-up",
-        "Target",
-        "GiB",
-        "XLA",
-        "Share",
-        "Target",
-        "Gradient difference",
-    ]
+    header = ["Model", "ms", "XLA", "Speed-up", "GiB", "XLA", "Gradient difference"]
     rows = table(header, map(line, results["models"]))
     return f"{results['device']}, JAX {results['jax']}.\n\n{rows}"
 

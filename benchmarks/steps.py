@@ -31,11 +31,7 @@ def _relative_difference(ours: Any, theirs: Any) -> jax.Array:
 def _measure(name: str, steps: dict[str, Any]) -> dict[str, Any]:
     model = MODELS[name]
     inputs = jax.jit(model.inputs)()
-    row: dict[str, Any] = {
-        "name": name,
-        "speed_up": model.speed_up,
-        "memory_share": model.memory_share,
-    }
+    row: dict[str, Any] = {"name": name}
     results = zip(*(steps[side](*inputs) for side in SIDES), strict=True)
     row["loss_difference"], row["gradient_difference"] = (
         float(_relative_difference(*pair)) for pair in results

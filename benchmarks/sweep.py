@@ -1,15 +1,12 @@
 """Times the shapes between and beyond those of the main table, to find where speed falls off."""
 
 import argparse
-import dataclasses
-import math
 
 import jax.numpy as jnp
 
 from benchmarks import measure, report
-from benchmarks.workloads import LARGE, SMALL_BYTES, Workload
+from benchmarks.workloads import Workload
 
-SLACK = 1.2  # Times the target of the most similar workload in the main table.
 WIDTH_SWEEP_BYTES = 2**27
 
 _HIDDEN = (32, 64, 96, 128, 256, 384, 576, 768, 1023, 1152, 1536, 2048, 2560, 3072, 4099, 5120)
@@ -36,6 +33,7 @@ _ROWS = (1, 16, 256, 4096, 32768, 2**20)
 _OTHER_SHAPES = {
     ("group_norm_silu_nhwc", "bfloat16"): (
         "2x64x64x320 32x64x64x320 16x64x64x960 64x32x32x640 32x32x32x1920 128x16x16x1280 "
+        "96x32x32x1280 8x32x32x512 "
         "256x8x8x2560 8x128x128x320 4x256x256x256 1x512x512x128 1x1024x1024x128"
     ),
     ("group_norm_silu_nhwc", "float16"): "32x64x64x320",
@@ -72,35 +70,12 @@ _OTHER_SHAPES = {
     ("mse", "float16"): "8192x8192",
     ("bce_logits", "bfloat16"): "8192x8192",
 }
-_SAME_TARGETS = {"layer_norm": "rms_norm", "batch_norm_relu_nchw": "batch_norm_relu_nhwc"}
-
-
-def _kind(workload: Workload) -> tuple[str, int]:
-    return _SAME_TARGETS.get(workload.op_name, workload.op_name), len(workload.shape)
-
-
-def _extent(workload: Workload) -> int:
-    """What tells an op's workloads apart: the width, or the size of a sample."""
-    return math.prod(workload.shape[1:])
-
-
-def _with_targets(workload: Workload) -> Workload:
-    """Holds a large workload to the nearest in the main table, if it is within their widths."""
-    similar = [known for known in LARGE if _kind(known) == _kind(workload)]
-    if not similar or workload.input_bytes < SMALL_BYTES:
-        return workload
-    extents = [_extent(known) for known in similar]
-    outside = len(similar) > 1 and not min(extents) <= _extent(workload) <= max(extents)
-    if len(workload.shape) == 2 and outside:
-        return workload
-
-    def distance(known: Workload) -> tuple[bool, float]:
-        ragged = [_extent(one) % 8 != 0 for one in (known, workload)]
-        return ragged[0] != ragged[1], abs(math.log(_extent(known) / _extent(workload)))
-
-    forward, backward = min(similar, key=distance).targets or (math.inf, math.inf)
-    targets = round(SLACK * forward, 3), round(SLACK * backward, 3)
-    return dataclasses.replace(workload, targets=targets)
+# The policy leaves these to XLA, in one direction or both, or they lie next to such shapes.
+_NARROW = (
+    "rms_norm:4194304x8 layer_norm:4194304x8 layer_norm:8388608x4 rms_norm:2796202x12 "
+    "channel_norm_relu:64x2x262144 channel_norm_relu:64x3x262144 cross_entropy:64x2x513x513 "
+    "cross_entropy:64x3x513x513"
+)
 
 
 def _shapes() -> list[Workload]:
@@ -119,10 +94,11 @@ def _shapes() -> list[Workload]:
         for (op, dtype), shapes in _OTHER_SHAPES.items()
         for shape in shapes.split()
     ]
-    return by_width + by_rows + others
+    narrow = [Workload.parse(f"{name}:bfloat16") for name in _NARROW.split()]
+    return by_width + by_rows + others + narrow
 
 
-SWEEP = [_with_targets(workload) for workload in _shapes()]
+SWEEP = _shapes()
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""Times every combination of some launch-plan choices, without compiling again.
+"""Times every combination of some families and launch parameters, without compiling again.
 
-python -m benchmarks.tune 'rms_norm*' --forward row_norm_forward elements=16,32 waves=1,4
+python -m benchmarks.tune 'rms_norm*' --forward persistent_rows variant=1,3 waves=1,4
 """
 
 import argparse
@@ -20,14 +20,14 @@ import jax.numpy as jnp
 from benchmarks import timing, workloads
 from jax_norms import _native
 
-Plan = dict[str, int]
+Plan = dict[str, Any]  # The arguments of `override_plans`.
 
 
-def _plans(kernel: str, knobs: Sequence[str]) -> list[Plan]:
-    values = dict(knob.split("=") for knob in knobs)
-    names = [name if "." in name else f"{kernel}.{name}" for name in values]
-    grid = itertools.product(*(map(int, text.split(",")) for text in values.values()))
-    return [dict(zip(names, combination, strict=True)) for combination in grid]
+def _plans(direction: str, families: str, knobs: Sequence[str]) -> list[Plan]:
+    texts = dict(knob.split("=") for knob in knobs)
+    values = {name: list(map(int, text.split(","))) for name, text in texts.items()}
+    grid = itertools.product(families.split(","), *values.values())
+    return [dict(zip([direction, *values], combination, strict=True)) for combination in grid]
 
 
 @jax.jit
@@ -40,19 +40,19 @@ def _difference(results: Any, expected: Any) -> jax.Array:
 
 
 def _sweep(step: Any, inputs: Any, plans: Sequence[Plan]) -> list[tuple[float, Plan]]:
-    """The time of each plan that fits the GPU. The first is the default plan."""
+    """The time of each plan that can run. The first is the default plan."""
     expected, times = jax.block_until_ready(step(*inputs)), []
     for plan in [{}, *plans]:
-        _native.override_plans(plan)
+        _native.override_plans(**plan)
         try:
             difference = float(_difference(step(*inputs), expected))
             if not difference < 0.02:
                 print(f"WRONG by {difference:.2g}: {plan}")
             times.append((timing.microseconds(step, *inputs, repeats=3), plan))
-        except jax.errors.JaxRuntimeError as error:
-            if "launch plan" not in str(error):
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "cannot run" not in str(error):
                 raise
-    _native.override_plans({})
+    _native.override_plans()
     return times
 
 
@@ -69,7 +69,7 @@ def main() -> None:
             nargs="+",
             action="append",
             default=[],
-            metavar=("KERNEL", "KNOB=VALUES"),
+            metavar=("FAMILIES", "KNOB=VALUES"),
             help=f"a sweep to time on the {step} pass",
         )
     parser.add_argument("--json", type=Path, help="write every time to this file")
@@ -81,13 +81,16 @@ def main() -> None:
     sweeps = [(False, s) for s in options.forward] + [(True, s) for s in options.backward]
     for compiled in programs:
         inputs = compiled.make_inputs()
-        for backward, (kernel, *knobs) in sweeps:
+        for backward, (families, *knobs) in sweeps:
             name, floor = compiled.workload.name, compiled.workload.floor_bytes(backward) / rate
-            times = _sweep(compiled.steps["ours", backward], inputs, _plans(kernel, knobs))
+            # A scalar loss writes its gradient in the forward call.
+            has_own = backward and not compiled.workload.op.scalar
+            plans = _plans("backward" if has_own else "forward", families, knobs)
+            times = _sweep(compiled.steps["ours", backward], inputs, plans)
             best = sorted(times[1:], key=lambda entry: entry[0])[:3]
             shown = "  ".join(f"{time / floor:.3f} {list(plan.values())}" for time, plan in best)
-            print(f"{name} {kernel}: default {times[0][0] / floor:.3f}, best {shown}", flush=True)
-            records.append({"workload": name, "kernel": kernel, "floor": floor, "times": times})
+            print(f"{name}: default {times[0][0] / floor:.3f}, best {shown}", flush=True)
+            records.append({"workload": name, "backward": backward, "floor": floor, "times": times})
             if options.json:
                 options.json.write_text(json.dumps(records))
 

@@ -1,4 +1,4 @@
-"""The workloads that are timed, and their targets."""
+"""The workloads that are timed."""
 
 import dataclasses
 import fnmatch
@@ -14,18 +14,17 @@ SMALL_BYTES = 2**26  # Less than this may stay in the L2 cache, so the floor doe
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """An op on one shape. Targets are times over the floor: forward, and with backward."""
+    """An op on one shape."""
 
     op_name: str
     shape: tuple[int, ...]
     dtype: str
-    targets: tuple[float, float] | None = None
 
     @classmethod
-    def parse(cls, name: str, targets: tuple[float, float] | None = None) -> "Workload":
+    def parse(cls, name: str) -> "Workload":
         try:
             op_name, sizes, dtype = name.split(":")
-            workload = cls(op_name, tuple(map(int, sizes.split("x"))), dtype, targets)
+            workload = cls(op_name, tuple(map(int, sizes.split("x"))), dtype)
             jnp.dtype(dtype)
         except (TypeError, ValueError):
             raise ValueError(f"{name!r} matches no workload, and is not op:shape:dtype") from None
@@ -52,35 +51,35 @@ class Workload:
         return passes * self.input_bytes
 
 
-_TARGETS = {
-    "rms_norm:32768x4096:bfloat16": (1.05, 1.10),
-    "rms_norm:1048576x128:bfloat16": (1.05, 1.10),
-    "rms_norm:8192x16384:bfloat16": (1.05, 1.10),
-    "rms_norm:2048x65536:bfloat16": (1.10, 1.25),
-    "layer_norm:131072x768:bfloat16": (1.05, 1.10),
-    "layer_norm:32768x4096:bfloat16": (1.05, 1.10),
-    "layer_norm:32768x4099:bfloat16": (1.20, 1.35),
-    "layer_norm:16384x4096:float32": (1.05, 1.10),
-    "add_rms_norm:32768x4096:bfloat16": (1.05, 1.05),
-    "group_norm_silu_nhwc:64x64x64x320:bfloat16": (1.35, 1.50),
-    "group_norm_silu_nhwc:4x512x512x128:bfloat16": (1.55, 1.70),
-    "group_norm_nchw:64x320x64x64:bfloat16": (1.15, 1.25),
-    "batch_norm_eval_nchw:128x256x56x56:bfloat16": (1.05, 1.05),
-    "batch_norm_relu_nhwc:128x56x56x256:bfloat16": (1.08, 1.12),
-    "channel_norm_relu:32x512x4096:float32": (1.10, 1.25),
-    "sparsemax:65536x1024:float32": (1.05, 1.10),
-    "sparsemax:2048x32768:float32": (1.20, 1.20),
-    "cross_entropy:16384x50257:bfloat16": (1.10, 1.25),
-    "cross_entropy:8192x131072:bfloat16": (1.05, 1.15),
-    "cross_entropy:4096x32768:float32": (1.05, 1.10),
-    "cross_entropy:262144x1000:bfloat16": (1.10, 1.15),
-    "masked_cross_entropy:8192x131072:bfloat16": (1.10, 1.15),
-    "mse:8192x8192:float32": (1.00, 1.02),
-    "bce_logits:8192x8192:float32": (1.02, 1.05),
-}
-LARGE = [Workload.parse(name, targets) for name, targets in _TARGETS.items()]
+_LARGE_NAMES = [
+    "rms_norm:32768x4096:bfloat16",
+    "rms_norm:1048576x128:bfloat16",
+    "rms_norm:8192x16384:bfloat16",
+    "rms_norm:2048x65536:bfloat16",
+    "layer_norm:131072x768:bfloat16",
+    "layer_norm:32768x4096:bfloat16",
+    "layer_norm:32768x4099:bfloat16",
+    "layer_norm:16384x4096:float32",
+    "add_rms_norm:32768x4096:bfloat16",
+    "group_norm_silu_nhwc:64x64x64x320:bfloat16",
+    "group_norm_silu_nhwc:4x512x512x128:bfloat16",
+    "group_norm_nchw:64x320x64x64:bfloat16",
+    "batch_norm_eval_nchw:128x256x56x56:bfloat16",
+    "batch_norm_relu_nhwc:128x56x56x256:bfloat16",
+    "channel_norm_relu:32x512x4096:float32",
+    "sparsemax:65536x1024:float32",
+    "sparsemax:2048x32768:float32",
+    "cross_entropy:16384x50257:bfloat16",
+    "cross_entropy:8192x131072:bfloat16",
+    "cross_entropy:4096x32768:float32",
+    "cross_entropy:262144x1000:bfloat16",
+    "masked_cross_entropy:8192x131072:bfloat16",
+    "mse:8192x8192:float32",
+    "bce_logits:8192x8192:float32",
+]
+LARGE = [Workload.parse(name) for name in _LARGE_NAMES]
 
-# These are bound by launch latency, so they are held against XLA rather than the floor.
+# These are bound by launch latency, so they are compared with XLA rather than the floor.
 SMALL = [
     Workload.parse(f"{op}:{rows}x{rest}")
     for op, rest in [

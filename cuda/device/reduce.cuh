@@ -207,7 +207,6 @@ class BlockReducer {
     auto& slots = by_warp<Real>()[round_++ & 1];
     const uint32_t lane = threadIdx.x % kWarp, count = blockDim.x / kWarp << bits_;
     reduce_in_warp<Op>(values);
-    if (blockDim.x == kWarp) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (lane >> bits_ == 0) slots[i][(threadIdx.x / kWarp << bits_) + lane] = values[i];

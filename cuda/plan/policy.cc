@@ -14,17 +14,37 @@ constexpr const char* kAllLatency = "the input is so small that its time is all 
 
 // Has `implementation=None` use XLA, where that measured more than 10% faster.
 Plan unless_xla(Plan plan, bool xla_is_faster, const char* reason) {
-  if (xla_is_faster && !plan.xla_reason) plan.xla_reason = reason;
+  if (xla_is_faster) plan.xla_reason = reason;
   return plan;
 }
 
 // Layer and RMS norm over the last axis.
 
-constexpr const char* kNarrowRows = "the rows are so narrow that most threads would idle";
+constexpr const char* kNarrowRows = "the rows are so narrow that most of our threads would idle";
 
-// XLA gives a thread whole rows, and we give a row at least four threads.
-bool narrow(RowsShape shape, int most_width) {
-  return shape.width <= most_width && shape.segments * shape.rows >= 1 << 15;
+// Those that XLA gives to single threads, where we have at least four. Below this many, the time is
+// all latency.
+bool many_rows(RowsShape shape, int chunk) {
+  return shape.segments * shape.rows >= 1 << 14 && chunk > 2;
+}
+
+// XLA sums a parameter's gradient quickly only over a width that is a power of two.
+bool xla_wins_both_ways(RowsShape shape, int chunk) {
+  return many_rows(shape, chunk) && chunk % shape.width == 0;
+}
+
+// Ragged rows also cost us masks. XLA needs a second pass for layer norm's statistics, if they are
+// saved, and for wider rows.
+bool xla_wins_forward(const RowNormForward& norm, int chunk) {
+  const int64_t width = norm.shape.width;
+  const bool saves = static_cast<bool>(norm.statistics.rstd);
+  const int most_width = width % chunk != 0        ? (!norm.centered ? 31
+                                                      : saves        ? 7
+                                                                     : 15)
+                         : norm.centered && !saves ? (chunk == 8 ? 24 : 8)
+                                                   : 0;
+  return xla_wins_both_ways(norm.shape, chunk) ||
+         (many_rows(norm.shape, chunk) && width <= most_width);
 }
 
 // Group, instance and batch norm, and norms over a middle axis.
@@ -78,13 +98,16 @@ bool column_tiles_pay(const ChannelNorm& norm) {
   return bytes % kWordBytes != 0 ? bytes > kChunkBytes - kWordBytes : bytes != kChunkBytes;
 }
 
-// Clusters are quicker on small samples or groups, and plain launches on small inputs. One sample
-// of few channels is quicker in two passes for as long as the L2 cache holds it.
+// Clusters are quicker on small samples or groups, and forward on a few MiB of samples up to 32x32,
+// if their channels make tiles enough. Plain launches are quicker on small inputs, and on one
+// sample of few channels for as long as the L2 cache holds it.
 bool cooperative_pays(ChannelsShape shape, int arrays, int chunk) {
-  const bool last = shape.after == 1, lone = last && shape.samples == 1 && shape.channels <= 128;
-  const int64_t group_bytes = shape.group_size() / chunk * kChunkBytes;
-  return (last ? shape.before > 256 : arrays * group_bytes >= 600 << 10) &&
-         shape.elements() / chunk * kChunkBytes >= (lone ? 24 << 20 : 4 << 20);
+  const int64_t bytes = shape.elements() / chunk * kChunkBytes;
+  if (shape.after > 1) return arrays * bytes / shape.groups() >= 600 << 10 && bytes >= 4 << 20;
+  const bool lone = shape.samples == 1 && shape.channels <= 128;
+  const bool many_tiles = arrays == 1 && shape.before <= 1024 && shape.statistics() >= 4096;
+  const int mebibytes = lone ? 24 : many_tiles ? 10 : 4;
+  return shape.before > 256 && bytes >= mebibytes << 20;
 }
 
 // Ragged rows move an element at a time, so two passes over joined ones are quicker than one.
@@ -104,13 +127,25 @@ bool row_per_thread_pays(const CrossEntropy& loss) {
   return loss.classes <= std::min(24 + loss.rows / 128, 224 / turns);
 }
 
+// A thread that loads single logits has fixed costs that XLA, which knows the classes, does not.
+// With a gradient, XLA's extra passes cost it more.
+Plan unless_xla(Plan plan, const CrossEntropy& loss) {
+  const bool alone =
+      loss.plain() && !loss.d_logits && !loss.statistics.peak && loss.positions() >= 1 << 20;
+  const int most_classes = loss.inner == 1 ? 3 : loss.inner % 4 != 0 ? 2 : 0;
+  return unless_xla(plan, alone && loss.classes <= most_classes,
+                    "so few classes do not pay for a thread of ours");
+}
+
 }  // namespace
 
 Plan select(const RowNormForward& norm, Planner& planner) {
   using namespace row_norm;
   const int64_t rows = norm.shape.rows, chunks = norm.shape.width / planner.dtypes.chunk();
   // Many blocks of a warp or two take longer to start than they save.
-  const bool few_rows = chunks < 4 * kWarp ? rows <= 256 : rows * chunks <= 1 << 19;
+  const int64_t pieces = row_pieces(norm.shape.width, planner.dtypes.chunk());
+  const bool few_rows =
+      pieces < 4 * kWarp ? rows <= 256 : rows * pieces <= (pieces == chunks ? 1 << 19 : 3 << 19);
   // Blocks that start in order keep the accesses in flight close together, which is 4% faster than
   // persistent ones, as long as two of them fit a multiprocessor or there are no more.
   const bool any_block =
@@ -122,7 +157,7 @@ Plan select(const RowNormForward& norm, Planner& planner) {
              {kPersistentForward, true,
               "a row of any alignment fits a block or a cluster, so it is read once"},
              {kSplitForward, true, "a row is wider than a cluster, so it is read twice"}});
-  return unless_xla(plan, narrow(norm.shape, 8), kNarrowRows);
+  return unless_xla(plan, xla_wins_forward(norm, planner.dtypes.chunk()), kNarrowRows);
 }
 
 Plan select(const RowNormBackward& norm, Planner& planner) {
@@ -133,7 +168,7 @@ Plan select(const RowNormBackward& norm, Planner& planner) {
              {kPersistentBackward, true,
               "a row fits a block or a cluster, whose registers hold the columns' sums"},
              {kSplitBackward, true, "a row is wider than a cluster, so it is read twice"}});
-  return unless_xla(plan, narrow(norm.shape, 8), kNarrowRows);
+  return unless_xla(plan, xla_wins_both_ways(norm.shape, planner.dtypes.chunk()), kNarrowRows);
 }
 
 // With channels last, a thread reads ten times as many bytes of vectors as of data. After
@@ -160,8 +195,11 @@ Plan select(const ChannelNormForward& norm, Planner& planner) {
        {kCooperativeForward, cooperative_pays(shape, 1, chunk), kSampleOnChip},
        {kResidentForward, resident_pays(norm), kClusterHolds},
        {kStreamedForward, true, kAnyShape}});
-  return unless_xla(plan, norm.job == Job::kMiddleAxis && shape.before <= 3,
-                    "the axis is so short that XLA needs no reduction");
+  // Our tiles have at least 8 rows. Statistics that are saved cost XLA as much as that wastes.
+  const bool short_axis =
+      norm.job == Job::kMiddleAxis && shape.before <= (shape.elements() <= 1 << 18 ? 7 : 4);
+  return unless_xla(plan, short_axis && !norm.statistics.rstd,
+                    "the axis is too short to fill our tiles");
 }
 
 Plan select(const ChannelNormBackward& norm, Planner& planner) {
@@ -183,26 +221,30 @@ Plan select(const ChannelNormBackward& norm, Planner& planner) {
 
 Plan select(const CrossEntropy& loss, Planner& planner) {
   using namespace cross_entropy;
-  return planner.first_of<CrossEntropy>(
+  const Plan plan = planner.first_of<CrossEntropy>(
       loss,
       {{kRowPerThread, row_per_thread_pays(loss), "the classes are too few to share among threads"},
        {kStagedRows, true, "the classes are on the last axis"},
        {kSplitColumns, tuning::split_columns(loss, planner).ranks > 1,
         "the positions alone would not fill the GPU, or would overflow its cache"},
        {kColumnPerThread, true, "the classes are on a middle axis"}});
+  return unless_xla(plan, loss);
 }
 
 Plan select(const CrossEntropyTotal& loss, Planner& planner) {
-  return planner.first_of<CrossEntropyTotal>(
+  const Plan plan = planner.first_of<CrossEntropyTotal>(
       loss, {{cross_entropy::kColumnPerThreadTotal, true,
               "the classes are few, so it stores no loss for each row"}});
+  return unless_xla(plan, loss);
 }
 
 Plan select(const Pointwise& loss, Planner& planner) {
   const Plan plan = planner.first_of<Pointwise>(
       loss, {{pointwise::kElementwise, true, "it takes any shape in one pass"}});
-  return unless_xla(plan, loss.predictions.dtype == DType::kFloat16,
-                    "a float16 gradient takes us a second pass");
+  // XLA joins the two directions only if it has both, and the loss alone takes it about as long.
+  const bool two_passes = loss.predictions.dtype == DType::kFloat16 && loss.summed;
+  return unless_xla(plan, two_passes && loss.kind != PointwiseKind::kProbability,
+                    "a float16 gradient would take us a second pass");
 }
 
 Plan select(const Sparsemax& problem, Planner& planner) {

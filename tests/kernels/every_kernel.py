@@ -90,11 +90,10 @@ SCENARIOS = [
     Scenario(
         "few rows",
         {"a block each": force("low_latency")},
-        *(
-            rms_norm(f, 3, width) + backward_only(layer_norm(f, 3, width, activation=0))
-            for f in ONE_DTYPE
-            for width in (1096, 8200)
-        ),
+        # Rows of chunks and of single elements, with few and with more for each thread.
+        *(rms_norm(f, 3, width) for f in ONE_DTYPE for width in (1096, 8200, 1097, 4101)),
+        *(layer_norm(f, 3, width, activation=0) for f in ONE_DTYPE for width in (1097, 4101)),
+        *(backward_only(layer_norm(f, 3, 1096, activation=0)) for f in ONE_DTYPE),
     ),
     Scenario(
         "rows in registers",

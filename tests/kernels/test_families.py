@@ -79,7 +79,8 @@ def test_cross_entropy_of_a_few_classes(classes, family, reduction, dtype, overr
     [
         *((plan, shape) for plan in ("short", "long") for shape in [(3, 2, 516), (3, 19, 513)]),
         *(("pairs", shape) for shape in [(3, 2, 1032), (3, 1, 1032)]),
-        *((plan, (5, 64, 18)) for plan in ("short", "long", "split")),
+        *((plan, (5, 64, 18)) for plan in ("short", "long")),
+        ("split", (5, 101, 700)),
     ],
     ids=str,
 )
@@ -146,7 +147,6 @@ STREAMED = force("streamed_tiles")
 TILE_PLANS = {
     "resident": force("resident_tiles"),
     "clusters": force("resident_tiles", batches=1),
-    "no clusters": force("resident_tiles") | NO_CLUSTERS,
     "streamed": STREAMED,
 }
 
@@ -295,6 +295,15 @@ def test_batch_norm_tiles_under_vmap(name, override_plans):
     check_under_vmap(CASES[name])
 
 
+def test_resident_tiles_without_clusters(dtype, override_plans):
+    override_plans(**force("resident_tiles") | NO_CLUSTERS)
+    x = normal((3, 260, 100), dtype)
+    check_group_norm(x, 5, "cuda", activation="silu")
+    check_group_norm(x, 5, "cuda", 1)
+    check_batch_norm(x[0], "cuda", activation="relu")
+    check_random_norm("layer_norm", x.shape, "cuda", dtype, axis=1)
+
+
 def test_clusters_of_tiles_under_vmap(override_plans):
     override_plans(**TILE_PLANS["clusters"])
     x, d_y = normal((3, 2, 1040, 40)), normal((3, 2, 1040, 40), seed=1)
@@ -354,7 +363,7 @@ class TestColumnTiles:
     def follow(self, plan, override_plans):
         override_plans(**plan)
 
-    # Rows of each alignment, that end part-way into a tile; and enough tiles for several iterations.
+    # Rows of each alignment, that end part-way into a tile; and enough for several iterations.
     @pytest.mark.parametrize(
         "shape", [(3, 301, 200), (5, 96, 196), (3, 75, 102), (6, 131, 49), (9, 6, 70001)], ids=str
     )
@@ -382,7 +391,7 @@ class TestColumnTiles:
 
 ROW_TILE_PLANS = {
     "default": force("row_tiles"),
-    "clusters": force("row_tiles", blocks=3, elements=16),
+    "clusters": force("row_tiles", blocks=5, elements=16),
     "two iterations": force("row_tiles", iterations=2),
 }
 
@@ -506,7 +515,7 @@ CONSTANT_NORMS = {
 @pytest.mark.parametrize(
     ("name", "shape", "families"),
     [
-        ("rows", (5, 4101), ["persistent_rows", "split_rows"]),
+        ("rows", (5, 4101), ["low_latency", "persistent_rows", "split_rows"]),
         ("rows", (5, 3000), [None, "persistent_rows"]),
         ("rows", (2, 1500007), ["split_rows"]),
         ("columns", (3, 1000, 38), ["low_latency", "row_tiles", "column_tiles", *TILES]),

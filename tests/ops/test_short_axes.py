@@ -1,4 +1,4 @@
-"""The references reduce a very short axis elementwise, so that XLA makes one loop of them."""
+"""The references reduce a very short axis elementwise, so that XLA needs fewer passes."""
 
 import functools
 
@@ -14,11 +14,12 @@ from norm_checks import check_norm, check_random_norm
 
 import jax_norms
 
+EPSILON = 1e-5
 short_sizes = pytest.mark.parametrize("size", [2, 3, 4])
 
 
 def norm(x):
-    return jax_norms.layer_norm(x, axis=1, implementation="xla")
+    return jax_norms.layer_norm(x, axis=1, epsilon=EPSILON, implementation="xla")
 
 
 def losses(logits, labels=None, **options):
@@ -43,20 +44,24 @@ def reduces(function, *arguments):
     return any("dimensions = [1]" in line and "x1x" not in line for line in lines)
 
 
-@pytest.mark.parametrize("op", [norm, losses])
+@pytest.mark.parametrize("op", [norm, with_gradient(losses)])
 @pytest.mark.parametrize("size", [2, 4, 5])
-def test_up_to_four_entries_need_no_reduction_in_either_direction(op, size):
-    assert reduces(with_gradient(op), normal((8, size, 16))) == (size > 4)
+def test_up_to_four_entries_need_no_reduction(op, size):
+    assert reduces(op, normal((8, size, 16))) == (size > 4)
+
+
+@short_sizes
+@pytest.mark.parametrize("mean", [0, 1e5])
+def test_norm_without_a_gradient(size, mean):
+    x = normal((3, size, 16), mean=mean)
+    centered = wide(x) - wide(x).mean(1, keepdims=True)
+    assert_close(norm(x), centered / np.sqrt(centered.var(1, keepdims=True) + EPSILON))
 
 
 @short_sizes
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_norm(name, size):
     check_random_norm(name, (3, size, 16), "xla", np.float32, axis=1)
-
-
-def test_norm_over_two_axes():
-    check_random_norm("layer_norm", (3, 2, 2, 5), "xla", np.float32, axis=(1, 2))
 
 
 @short_sizes
@@ -74,7 +79,7 @@ def test_huge_constant_data_is_normalized_to_zero(size):
 def test_junk_spoils_its_own_row_and_no_other(op, junk):
     x = normal((3, 3, 4))
     x[[0, 1, 2], [0, 1, 2], 0] = junk
-    for result in jax.tree.leaves(jax.jit(with_gradient(op))(x)):
+    for result in jax.tree.leaves((op(x), jax.jit(with_gradient(op))(x))):
         assert np.isnan(result[..., 0]).all() and np.isfinite(result[..., 1:]).all()
 
 

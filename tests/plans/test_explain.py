@@ -401,8 +401,8 @@ def test_the_default_device_without_a_gpu(monkeypatch):
 @pytest.mark.gpu
 def test_the_local_gpu():
     gpu = jax.devices("cuda")[0]
-    explanation = explain(jax_norms.rms_norm, device=gpu)(X)
-    assert explanation == explain(jax_norms.rms_norm)(X)
+    explanation, by_default = (explain(jax_norms.rms_norm, device=d)(X) for d in (gpu, None))
+    assert explanation == by_default
     assert explanation.device.startswith(f"sm_{gpu.compute_capability.replace('.', '')}")
 
 

@@ -49,6 +49,9 @@ SLOWER = {
     "narrow_rows": (jax_norms.layer_norm, (2**20, 4), jnp.float32),
     "narrow_rows-gradient": (with_gradient(jax_norms.rms_norm), (2**20, 4), jnp.float32),
     "few_channels": (jax_norms.channel_norm, (32, 3, 2**16), jnp.float32),
+    "ragged_rows": (jax_norms.rms_norm, (2**16, 10), jnp.float32),
+    "two_classes": (two_class_loss, (4, 2, 513 * 513), jnp.float32),
+    "two_classes-last": (two_class_loss, (2**20, 2), jnp.float32),
     "float16_gradient": (jax.grad(squared_error), (2**22,), jnp.float16),
 }
 where_xla_is_faster = pytest.mark.parametrize(
@@ -63,6 +66,12 @@ def test_only_cuda_launches_a_slower_kernel(function, shape, x_dtype):
     assert custom_calls(functools.partial(function, implementation="cuda"), x)
     (record,) = jax_norms.explain(function)(x).calls
     assert record.runs == "xla" and ": XLA, because it is faster: " in record.reason
+
+
+@pytest.mark.parametrize("name", ["few_channels", "two_classes"])
+def test_the_kernels_keep_these_with_a_gradient(name):
+    function, shape, x_dtype = SLOWER[name]
+    assert custom_calls(with_gradient(function), jax.ShapeDtypeStruct(shape, x_dtype))
 
 
 @pytest.mark.gpu

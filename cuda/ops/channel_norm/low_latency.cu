@@ -79,8 +79,10 @@ struct Elements {
   }
 };
 
+// With many elements, a higher bound holds the forward kernel to 72 registers, so that a
+// multiprocessor has room for four blocks of 14x14 maps.
 template <typename F, int kOwn, bool kMeasures>
-__global__ void __launch_bounds__(kThreadBound<kOwn>)
+__global__ void __launch_bounds__(kOwn == kManyOwn && F::kChunk > 2 ? 896 : kThreadBound<kOwn>)
     small_forward_kernel(const __grid_constant__ SmallGroups layout,
                          const __grid_constant__ ChannelNormForward norm) {
   using Real = typename F::Real;
@@ -108,49 +110,6 @@ __global__ void __launch_bounds__(kThreadBound<kOwn>)
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (own.has[i]) store_element<F>(norm.y, own.index[i], own.x[i]);
-  }
-}
-
-// For batch norm. With kMeasures the slope and the intercept are not given, but follow from the
-// sums.
-template <typename F, int kOwn, bool kMeasures>
-__global__ void __launch_bounds__(kThreadBound<kOwn>)
-    small_backward_kernel(const __grid_constant__ SmallGroups layout,
-                          const __grid_constant__ ChannelNormBackward norm) {
-  using Real = typename F::Real;
-  Elements<F, kOwn> own(norm, layout);
-  Real terms[2] = {};
-  if constexpr (!kMeasures) {
-    terms[0] = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
-    terms[1] = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
-  }
-  Real g[kOwn], sums[2] = {};
-  const Real rstd = own.load_gradients(norm, g);
-  const auto store_gradient = [&](int i) {
-    const Real through_statistics =
-        kMeasures || norm.slope.values ? fma(terms[0], own.x[i], terms[1]) : terms[1];
-    if (norm.d_x)
-      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
-  };
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    if (!own.has[i]) continue;
-    sums[0] = fma(g[i], own.x[i], sums[0]);
-    sums[1] += g[i];
-    if (!kMeasures) store_gradient(i);
-  }
-  if (!kMeasures && !norm.d_scale && !norm.d_bias) return;
-  BlockReducer(layout.group_bits).template reduce<Sum>(sums);
-  if (own.rank == 0 && norm.d_scale) norm.d_scale.as<Real>()[own.group] = sums[0];
-  if (own.rank == 0 && norm.d_bias) norm.d_bias.as<Real>()[own.group] = sums[1];
-  if constexpr (kMeasures) {
-    terms[0] = sums[0] * own.scale[0];
-    terms[1] = sums[1] * own.scale[0];
-    sums_to_terms(norm, rstd, terms);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (own.has[i]) store_gradient(i);
-    }
   }
 }
 
@@ -195,38 +154,57 @@ __device__ __forceinline__ void sum_position(const SmallGroups& layout,
   if (threadIdx.x % kWarp == 0 && norm.d_bias) norm.d_bias.as<Real>()[position] = sums[1];
 }
 
-// For one segment with its parameters on `before`. The blocks after those of the groups read the
-// data again for the parameters' gradients, which is quicker than a second launch.
-template <typename F, int kOwn>
+// In training, and on a middle axis, the slope and the intercept follow from the sums. On a middle
+// axis, the blocks after those of the groups read the data again for the parameters' gradients,
+// which is quicker than a second launch.
+template <typename F, int kOwn, Job kJob>
 __global__ void __launch_bounds__(kThreadBound<kOwn>)
-    small_column_backward_kernel(const __grid_constant__ SmallGroups layout,
-                                 const __grid_constant__ ChannelNormBackward norm) {
+    small_backward_kernel(const __grid_constant__ SmallGroups layout,
+                          const __grid_constant__ ChannelNormBackward norm) {
   using Real = typename F::Real;
-  const uint32_t group_blocks = layout.all_groups >> layout.group_bits;
-  if (blockIdx.x >= group_blocks) {
+  constexpr bool kMiddle = kJob == Job::kMiddleAxis, kGiven = kJob == Job::kBatchApply;
+  if (const uint32_t group_blocks = layout.all_groups >> layout.group_bits;
+      kMiddle && blockIdx.x >= group_blocks) {
     const uint32_t position = ((blockIdx.x - group_blocks) * blockDim.x + threadIdx.x) / kWarp;
     if (position < layout.group_size) sum_position<F>(layout, norm, position);
     return;
   }
   Elements<F, kOwn> own(norm, layout);
-  Real g[kOwn], terms[2] = {};
-  const Real scale_offset = norm.affine.scale_offset;
+  Real terms[2] = {}, g[kOwn], sums[2] = {};
+  if constexpr (kGiven) {
+    terms[0] = entry_or<Real>(norm.slope, own.sample, own.first_channel, 0);
+    terms[1] = entry_or<Real>(norm.intercept, own.sample, own.first_channel, 0);
+  }
 #pragma unroll
-  for (Real& scale : own.scale) scale += scale_offset;
+  for (int i = 0; kMiddle && i < kOwn; ++i)
+    own.scale[i] += static_cast<Real>(norm.affine.scale_offset);
   const Real rstd = own.load_gradients(norm, g);
+  const auto store_gradient = [&](int i) {
+    const Real through_statistics =
+        !kGiven || norm.slope.values ? fma(terms[0], own.x[i], terms[1]) : terms[1];
+    if (norm.d_x)
+      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd * own.scale[i], through_statistics));
+  };
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (!own.has[i]) continue;
-    g[i] *= own.scale[i];
-    terms[0] = fma(g[i], own.x[i], terms[0]);
-    terms[1] += g[i];
+    const Real summed = kMiddle ? g[i] * own.scale[i] : g[i];
+    sums[0] = fma(summed, own.x[i], sums[0]);
+    sums[1] += summed;
+    if (kGiven) store_gradient(i);
   }
-  BlockReducer(layout.group_bits).template reduce<Sum>(terms);
-  sums_to_terms(norm, rstd, terms);
+  if (kGiven && !norm.d_scale && !norm.d_bias) return;
+  BlockReducer(layout.group_bits).reduce<Sum>(sums);
+  if (!kMiddle && own.rank == 0 && norm.d_scale) norm.d_scale.as<Real>()[own.group] = sums[0];
+  if (!kMiddle && own.rank == 0 && norm.d_bias) norm.d_bias.as<Real>()[own.group] = sums[1];
+  if constexpr (!kGiven) {
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    if (own.has[i])
-      store_element<F>(norm.d_x, own.index[i], fma(g[i], rstd, fma(terms[0], own.x[i], terms[1])));
+    for (int k = 0; k < 2; ++k) terms[k] = kMiddle ? sums[k] : sums[k] * own.scale[0];
+    sums_to_terms(norm, rstd, terms);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (own.has[i]) store_gradient(i);
+    }
   }
 }
 
@@ -273,14 +251,15 @@ Refusal plan_forward(const ChannelNormForward& norm, Planner& planner) {
 
 Refusal plan_backward(const ChannelNormBackward& norm, Planner& planner) {
   const bool middle = norm.job == Job::kMiddleAxis;
-  if (middle && (norm.shape.segments > 1 || !norm.d_x))
-    return "a middle axis needs d_x, and one segment";
-  return plan(norm, middle && (norm.d_scale || norm.d_bias) ? norm.shape.before : 0, planner,
-              [&]<typename F, typename Own>(F, Own) {
-                return middle ? small_column_backward_kernel<F, std::min(Own::value, kFewOwn)>
-                       : norm.job == Job::kBatchApply ? small_backward_kernel<F, Own::value, false>
-                                                      : small_backward_kernel<F, Own::value, true>;
-              });
+  if (middle && norm.shape.segments > 1) return "it does not take segments of a middle axis";
+  return plan(
+      norm, middle && (norm.d_scale || norm.d_bias) ? norm.shape.before : 0, planner,
+      [&]<typename F, typename Own>(F, Own) {
+        return middle ? small_backward_kernel<F, std::min(Own::value, kFewOwn), Job::kMiddleAxis>
+               : norm.job == Job::kBatchApply
+                   ? small_backward_kernel<F, Own::value, Job::kBatchApply>
+                   : small_backward_kernel<F, Own::value, Job::kBatchTraining>;
+      });
 }
 
 }  // namespace

@@ -9,6 +9,18 @@ namespace {
 constexpr int kMaxThreads = GroupMerge::kMaxThreads;
 constexpr int kBatch = 16;
 
+// Adds `at(i)` for every `step`-th i from `first` to `end`, with a batch of loads under way.
+__device__ __forceinline__ auto sum_batches(uint32_t first, uint32_t end, uint32_t step, auto at) {
+  decltype(at(0)) total = 0, batch[kBatch];
+#pragma unroll 1
+  for (uint32_t start = first; start < end; start += kBatch * step) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = start + i * step < end ? at(start + i * step) : 0;
+    total += fold<Sum, kBatch>([&](int i) { return batch[i]; });
+  }
+  return total;
+}
+
 // A block takes 2^column_bits columns, and splits the rows of each among several threads.
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -24,17 +36,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int rows = column < shape.width ? shape.rows : 0;
   const Real* from = sum.partials.as<Real>() + segment * shape.rows * shape.width + column;
 
-  Real total = 0;
-#pragma unroll 1
-  for (int start = lane; start < rows; start += kBatch * lanes) {
-    Real batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = start + i * lanes;
-      batch[i] = row < rows ? from[row * shape.width] : 0;
-    }
-    total += fold<Sum, kBatch>([&](int i) { return batch[i]; });
-  }
+  Real total =
+      sum_batches(lane, rows, lanes, [&](uint32_t row) { return from[row * shape.width]; });
   shared[threadIdx.x] = total;
   __syncthreads();
   if (lane > 0 || rows == 0) return;
@@ -43,35 +46,26 @@ __global__ void __launch_bounds__(kMaxThreads)
   sum.total.as<Real>()[segment * shape.width + column] = total;
 }
 
+// Blocks take the two sums in turn, if there are two.
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
     sum_groups_kernel(const __grid_constant__ GroupMerge merge, PartialSum first,
                       PartialSum second) {
   const ThreadPlace place(merge.per_row);
-  const uint32_t group = blockIdx.x * merge.per_row.rows_per_block + place.row;
+  const PartialSum sum = second.total && blockIdx.x % 2 ? second : first;
+  const uint32_t group =
+      (second.total ? blockIdx.x / 2 : blockIdx.x) * merge.per_row.rows_per_block + place.row;
   const uint32_t count = group < merge.groups ? merge.parts : 0;
-  const PartialSum sums[] = {first, second};
-  Real totals[2] = {};
-#pragma unroll 1
-  for (uint32_t start = place.rank; start < count;
-       start += 2 * GroupMerge::kOwn * merge.per_row.threads) {
-#pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      totals[k] += fold<Sum, 2 * GroupMerge::kOwn>([&](int i) {
-        const uint32_t part = start + i * merge.per_row.threads;
-        return part < count && sums[k].total
-                   ? sums[k].partials.template as<Real>()[merge.index(group, part)]
-                   : 0;
-      });
-    }
-  }
-  Reducer<Real, false>(merge.per_row, 0).template reduce<Sum>(totals);
-#pragma unroll
-  for (int k = 0; k < 2; ++k) {
-    Real* const total = sums[k].total.template as<Real>();
-    if (total && count > 0 && place.rank == 0)
-      total[total == sums[k].partials.data ? merge.index(group, 0) : group] = totals[k];
-  }
+  Real* const from = sum.partials.as<Real>() + merge.index(group, 0);
+  const auto add = [&](auto at) {
+    return sum_batches(place.rank, count, merge.per_row.threads, at);
+  };
+  const Real own = merge.channels == 1
+                       ? add([&](uint32_t part) { return from[part]; })
+                       : add([&](uint32_t part) { return from[merge.index(0, part)]; });
+  const Real total = Reducer<Real, false>(merge.per_row, 0).template reduce<Sum>(own);
+  if (count > 0 && place.rank == 0)
+    (sum.total.data == sum.partials.data ? *from : sum.total.as<Real>()[group]) = total;
 }
 
 template <typename Real>
@@ -125,9 +119,12 @@ void sum_columns(RowsShape shape, PartialSum first, PartialSum second, Planner& 
 }
 
 void sum_groups(const GroupMerge& merge, PartialSum first, PartialSum second, Planner& planner) {
+  if (!first.total) std::swap(first, second);
+  LaunchShape shape = merge.launch_shape();
+  shape.blocks *= second.total ? 2 : 1;
   planner.launch(first.partials.dtype == DType::kFloat64 ? sum_groups_kernel<double>
                                                          : sum_groups_kernel<float>,
-                 merge.launch_shape(), merge, first, second);
+                 shape, merge, first, second);
 }
 
 void merge_groups(const GroupMerge& merge, Array parts, Planner& planner, double epsilon,

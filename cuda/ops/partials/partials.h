@@ -48,7 +48,8 @@ struct GroupMerge {
   Divisor groups_per_sample, group_channels;
 };
 
-// A total that is the partials themselves takes the place of each group's first part.
+// One of the sums must be wanted. A total that is the partials themselves takes the place of each
+// group's first part.
 void sum_groups(const GroupMerge& merge, PartialSum first, PartialSum second, Planner& planner);
 
 // Replaces each group's first Moments with those of all, and stores the statistics that are wanted.

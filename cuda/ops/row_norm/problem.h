@@ -73,7 +73,11 @@ extern const Family<RowNormForward> kLowLatencyForward, kRowInRegisters, kPersis
     kSplitForward;
 extern const Family<RowNormBackward> kLowLatencyBackward, kPersistentBackward, kSplitBackward;
 
-constexpr int kMaxLowLatencyBlock = 1024;
+// The accesses in which the low-latency kernels move a row.
+constexpr int64_t row_pieces(int64_t width, int chunk) {
+  return width % chunk ? width : width / chunk;
+}
+
 constexpr int kMaxRegistersBlock = 512, kMaxRegisterChunks = 4;  // Of kRowInRegisters.
 
 // The other instances of kRowInRegisters leave room for only one of the largest blocks.

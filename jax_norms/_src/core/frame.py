@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 SEGMENTS = "segments"
-"""As in batched BLAS: independent, each with its own parameters. Every array spans them."""
+"""Runs of rows, each with parameters and sums of its own. Every array spans them."""
 
 ROWS = "rows"
 """Items that share parameters."""

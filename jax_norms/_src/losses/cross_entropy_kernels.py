@@ -10,10 +10,10 @@ from jax_norms._src.core.composite import Composite
 from jax_norms._src.core.frame import SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
 from jax_norms._src.core.op import Op, nan_where, pull_back
-from jax_norms._src.core.reductions import max_over, repeat_over, sum_over
 from jax_norms._src.core.sharding import MeshAxes
 from jax_norms._src.losses.class_shard import ClassShard
 from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward, launch_total
+from jax_norms._src.losses.reductions import max_over, repeat_over, sum_over
 from jax_norms._src.losses.softmax import (
     CLASSES,
     LOGITS,

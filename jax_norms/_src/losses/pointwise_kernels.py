@@ -18,7 +18,7 @@ _FLOOR = 1e-7
 
 
 class Kind(enum.IntEnum):
-    """As PointwiseKind in pointwise.h."""
+    """As PointwiseKind in cuda/ops/pointwise."""
 
     SQUARED = 0
     SMOOTH_L1 = 1

@@ -1,10 +1,13 @@
 """The statistics that norms save for their backward pass."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.kernel import Arrays
-from jax_norms._src.core.reductions import max_over, mean_over, min_over, repeat_over
+from jax_norms._src.core.sharding import may_be_split
 
 STATISTICS = ("rstd", "pivot", "offset")
 """`normalized = ((x - pivot) - offset) * rstd`. RMS norm has only `rstd`.
@@ -12,6 +15,9 @@ STATISTICS = ("rstd", "pivot", "offset")
 The mean is `pivot + offset`. They stay apart because, next to a large mean, rounding their sum
 would cost more than the spread of the data.
 """
+
+
+_SHORT_AXIS = 4
 
 
 def as_pivot(mean: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -24,22 +30,51 @@ def as_pivot(mean: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     mean, x = jax.lax.stop_gradient((mean, x))
     info = jnp.finfo(mean.dtype)
     rounded = jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1)
-    lowest, highest = min_over(x, axes, initial=info.max), max_over(x, axes, initial=info.min)
+    lowest = jnp.min(x, axes, keepdims=True, initial=info.max)
+    highest = jnp.max(x, axes, keepdims=True, initial=info.min)
     return jnp.where(lowest == highest, highest, rounded)
 
 
 def center(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, Arrays]:
     """`x` less its mean, and the two parts of that mean."""
-    pivot = as_pivot(mean_over(x, axes), x, axes)
+    pivot = as_pivot(jnp.mean(x, axes, keepdims=True), x, axes)
     shifted = x - pivot
-    offset = mean_over(shifted, axes)
-    return shifted - repeat_over(offset, x, axes), {"pivot": pivot, "offset": offset}
+    offset = jnp.mean(shifted, axes, keepdims=True)
+    return shifted - offset, {"pivot": pivot, "offset": offset}
 
 
 def normalize(
     x: jax.Array, axes: tuple[int, ...], epsilon: float, centered: bool = True
 ) -> tuple[jax.Array, Arrays]:
     """The normalized values and their statistics."""
+    normalized, statistics = _by_reductions(x, axes, epsilon, centered)
+    axis, *others = axes
+    short = not others and isinstance(x.shape[axis], int) and 1 < x.shape[axis] <= _SHORT_AXIS
+    if centered and short and not may_be_split(x, axis):
+        normalized = _elementwise(x, axis, epsilon)
+    return normalized, statistics
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _elementwise(x: jax.Array, axis: int, epsilon: float) -> jax.Array:
+    """Each element measures its short axis anew, from itself.
+
+    XLA makes one pass of this, where it would store statistics about as large as `x`.
+    """
+    size = x.shape[axis]
+    distances = [other - x for other in jnp.split(x, size, axis)]
+    mean = sum(distances) / size
+    return -mean * jax.lax.rsqrt(sum((d - mean) ** 2 for d in distances) / size + epsilon)
+
+
+@_elementwise.defjvp
+def _elementwise_jvp(axis: int, epsilon: float, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(lambda x: _by_reductions(x, (axis,), epsilon, True)[0], primals, tangents)
+
+
+def _by_reductions(
+    x: jax.Array, axes: tuple[int, ...], epsilon: float, centered: bool
+) -> tuple[jax.Array, Arrays]:
     x, mean = center(x, axes) if centered else (x, {})
-    rstd = jax.lax.rsqrt(mean_over(x * x, axes) + epsilon)
-    return x * repeat_over(rstd, x, axes), {"rstd": rstd, **mean}
+    rstd = jax.lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
+    return x * rstd, {"rstd": rstd, **mean}

@@ -1,7 +1,7 @@
-"""Reductions for references. They keep the reduced axes, with size 1.
+"""Reductions over the classes, for the reference. They keep the reduced axes, with size 1.
 
 XLA makes a pass over memory for each reduction that depends on another. So very short axes are
-reduced by elementwise operations on their slices, which all fuse into one loop.
+reduced by elementwise operations on their slices, which it fuses further.
 """
 
 import functools
@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jax_norms._src.core.sharding import may_be_split
 
@@ -25,23 +24,10 @@ def sum_over(x: jax.Array, axes: Axes) -> jax.Array:
     return jnp.sum(x, axes, keepdims=True)
 
 
-def mean_over(x: jax.Array, axes: Axes) -> jax.Array:
-    if _unrolls(x, axes):
-        return _fold(jnp.add, x, axes) / math.prod(x.shape[axis] for axis in axes)
-    return jnp.mean(x, axes, keepdims=True)
-
-
-def max_over(x: jax.Array, axes: Axes, initial: ArrayLike | None = None) -> jax.Array:
-    """Empty axes give `initial`, which must not exceed any finite value."""
+def max_over(x: jax.Array, axes: Axes) -> jax.Array:
     if _unrolls(x, axes):
         return _fold(jnp.maximum, x, axes)
-    return jnp.max(x, axes, keepdims=True, initial=initial)
-
-
-def min_over(x: jax.Array, axes: Axes, initial: ArrayLike | None = None) -> jax.Array:
-    if _unrolls(x, axes):
-        return _fold(jnp.minimum, x, axes)
-    return jnp.min(x, axes, keepdims=True, initial=initial)
+    return jnp.max(x, axes, keepdims=True)
 
 
 def repeat_over(reduced: jax.Array, x: jax.Array, axes: Axes) -> jax.Array:
