@@ -16,6 +16,8 @@ from layer_checks import assert_like_original, assert_near, randomized, with_gra
 import jax_norms.equinox
 from jax_norms.equinox import convert
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal((4, 8, 6))
 
 # A class, its arguments, and the shape and dtype of a batch.

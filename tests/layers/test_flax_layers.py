@@ -17,6 +17,8 @@ import jax_norms.linen
 import jax_norms.nnx
 from jax_norms._src.core import extension
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 SHAPE = (4, 3, 5, 16)
 MASK = normal(SHAPE) > -1

@@ -12,6 +12,8 @@ from layer_checks import assert_like_original, assert_near, randomized
 import jax_norms.linen
 from jax_norms.linen import convert
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal((4, 6, 8))
 RANDOM = {"scale_init": nn.initializers.normal(), "bias_init": nn.initializers.normal()}
 

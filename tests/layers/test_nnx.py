@@ -17,6 +17,8 @@ from layer_checks import assert_like_original, assert_near, randomized
 import jax_norms.nnx
 from jax_norms.nnx import convert
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal((4, 6, 8))
 
 

@@ -7,17 +7,20 @@ import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
 from norm_checks import check_add_norm
+from tables import kernels_only, quickly
 
 import jax_norms
 
 
 @pytest.mark.parametrize("name", ["add_layer_norm", "add_rms_norm"])
-@pytest.mark.parametrize("shape", [(33, 256), (33, 771)], ids=str)
+@pytest.mark.parametrize("shape", [kernels_only((33, 256)), (33, 771)], ids=str)
 def test_matches_reference(name, shape, dtype, implementation):
     check_add_norm(name, shape, dtype, dtype, implementation)
 
 
-@pytest.mark.parametrize("shape", [(33, 256), (9, 20001), (2, 200003)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [kernels_only((33, 256)), (9, 20001), kernels_only((2, 200003))], ids=str
+)
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -43,6 +46,7 @@ def test_a_float64_result_leaves_the_total_narrow(implementation):
 
 
 @pytest.mark.parametrize("used", [0, 1])
+@quickly
 def test_either_result_alone(used, through_primitives):
     arguments = normal((5, 16)), normal((5, 16), seed=1), normal((16,))
 
@@ -54,6 +58,7 @@ def test_either_result_alone(used, through_primitives):
         assert_close(got, expected)
 
 
+@quickly
 def test_beside_a_float64_norm_without_a_residual(through_primitives):
     """NumPy holds that float64 equals None, which must not let the two share a trace."""
 

@@ -6,15 +6,22 @@ import numpy as np
 import pytest
 from checks import assert_close, assert_trees_close, normal, value_and_vjp, wide
 from norm_checks import check_batch_norm, check_inference, norm_parameters
+from tables import kernels_only, quickly
 
 import jax_norms
 
 both_layouts = pytest.mark.parametrize("channel_axis", [1, -1])
 
 
-@both_layouts
 @pytest.mark.parametrize(
-    ("shape", "activation"), [((4, 24, 5, 16), "relu"), ((5, 7, 9), None)], ids=str
+    ("shape", "activation", "channel_axis"),
+    [
+        ((4, 24, 5, 16), "relu", 1),
+        kernels_only((4, 24, 5, 16), "relu", -1),
+        kernels_only((5, 7, 9), None, 1),
+        ((5, 7, 9), None, -1),
+    ],
+    ids=str,
 )
 def test_training(shape, activation, channel_axis, dtype, implementation):
     check_batch_norm(
@@ -46,6 +53,7 @@ def test_statistics_and_their_gradients(channel_axis, implementation):
     assert_close(d_x, np.moveaxis(expected, -1, channel_axis), x.dtype)
 
 
+@quickly
 def test_axis_name_spans_a_vmap(implementation):
     x, parameters = normal((3, 5, 7, 8), mean=100), norm_parameters((8,), np.float32)
     norm = functools.partial(jax_norms.batch_norm_training, activation="silu")
@@ -61,6 +69,7 @@ def test_axis_name_spans_a_vmap(implementation):
     assert_trees_close(value_and_vjp(mapped, (x, *parameters), cotangents), expected)
 
 
+@quickly
 def test_statistics_of_a_shared_batch_are_not_mapped(implementation):
     x, scales = normal((5, 8), mean=1), normal((3, 8), seed=1)
     norm = functools.partial(jax_norms.batch_norm_training, x, implementation=implementation)
@@ -79,13 +88,14 @@ def test_training_on_an_empty_batch(implementation):
 
 
 @both_layouts
-@pytest.mark.parametrize("shape", [(4, 24, 5, 16), (5, 7, 9)], ids=str)
+@pytest.mark.parametrize("shape", [kernels_only((4, 24, 5, 16)), (5, 7, 9)], ids=str)
 def test_inference(shape, channel_axis, dtype, implementation):
     given = ("scale", "bias", "mean", "var")
     check_inference(normal(shape, dtype), given, channel_axis, implementation, "silu")
 
 
 @pytest.mark.parametrize("given", [(), ("scale",), ("bias",), ("mean",), ("var",)], ids=str)
+@quickly
 def test_inference_vectors_are_each_optional(given, implementation):
     check_inference(normal((6, 10, 8)), given, 1, implementation, "relu")
 
@@ -97,7 +107,7 @@ def test_a_large_mean_costs_inference_no_digits(channel_axis, implementation):
     check_batch_norm(x, implementation, channel_axis, statistics=statistics)
 
 
-@pytest.mark.parametrize("shape", [(4, 8), (4096, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 8), kernels_only((4096, 128))], ids=str)
 def test_the_gradient_of_inference_does_not_depend_on_x(shape, implementation):
     x, d_y = normal(shape), normal(shape, seed=1)
     x[0, :2] = np.inf, np.nan

@@ -7,6 +7,7 @@ import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
 from loss_checks import check_cross_entropy, check_random_cross_entropy, random_labels
+from tables import kernels_only, quickly
 
 import jax_norms
 
@@ -25,17 +26,18 @@ def losses_and_gradient(logits, labels, implementation, reduction="sum", **optio
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("shape", [(3, 7, 96), (19, 5003)], ids=str)
+@pytest.mark.parametrize("shape", [kernels_only((3, 7, 96)), (19, 5003)], ids=str)
 def test_matches_reference(shape, reduction, dtype, implementation):
     check_random_cross_entropy(shape, implementation, dtype, reduction=reduction)
 
 
 @pytest.mark.parametrize("shape", [(5, 1), (5, 2), (5, 3), (40,)], ids=str)
+@quickly
 def test_extreme_shapes(shape, implementation):
     check_random_cross_entropy(shape, implementation)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("reduction", ["mean", kernels_only("sum"), "none"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -47,6 +49,7 @@ def test_extreme_shapes(shape, implementation):
     ],
     ids=lambda options: "+".join(options),
 )
+@quickly
 def test_options_with_mask_and_weights(options, reduction, implementation):
     mask, weights = normal((23,), seed=1) > 0, np.abs(normal((23,), seed=2))
     check_random_cross_entropy(
@@ -61,21 +64,25 @@ def test_options_with_mask_and_weights(options, reduction, implementation):
 
 
 @both_paths
-@pytest.mark.parametrize("axis", [0, 1, -2])
+@pytest.mark.parametrize("axis", [0, kernels_only(1), -2])
+@quickly
 def test_classes_on_any_axis(axis, reduction, implementation):
     check_random_cross_entropy((6, 19, 5, 8), implementation, axis=axis, reduction=reduction)
 
 
 @pytest.mark.parametrize("label_dtype", ["int8", "uint8", "int16", "uint32", "int64", "uint64"])
+@quickly
 def test_any_label_dtype(label_dtype, implementation):
     check_cross_entropy(normal((6, 100)), random_labels(6, 100).astype(label_dtype), implementation)
 
 
+@quickly
 def test_any_nonzero_mask_value_selects(implementation):
     mask = np.array([0, 0.5, -3, 1e-60, 0])
     check_cross_entropy(normal((5, 9)), random_labels(5, 9), implementation, mask=mask)
 
 
+@quickly
 def test_weights_and_denominator_have_gradients(implementation):
     logits, labels, weights = normal((7, 20)), random_labels(7, 20), np.abs(normal((7,)))
     mask = np.arange(7) != 2
@@ -125,6 +132,7 @@ def test_full_smoothing_keeps_the_digits_of_the_label_gradient(reduction, implem
 
 @both_paths
 @pytest.mark.parametrize("exclusion", [{"mask": [1, 0, 1]}, {"ignore_index": -100}], ids=str)
+@quickly
 def test_junk_in_an_excluded_row(exclusion, reduction, implementation):
     logits, labels = normal((3, 11)), np.array([1, -100, 10])
     logits[1] = np.nan
@@ -140,6 +148,7 @@ def test_junk_in_an_excluded_row(exclusion, reduction, implementation):
 @pytest.mark.parametrize(
     "options", [{"mask": [0, 0]}, {"weights": [0.0, 0.0]}, {"denominator": 0}], ids=str
 )
+@quickly
 def test_zero_divisor(options, implementation):
     loss, gradient = losses_and_gradient(
         [[1, 2], [np.nan, 0]], [0, 1], implementation, "mean", **options
@@ -149,6 +158,7 @@ def test_zero_divisor(options, implementation):
 
 @both_paths
 @pytest.mark.parametrize("x64", [False, True])
+@quickly
 def test_bad_labels_spoil_their_rows_alone(x64, reduction, implementation):
     with jax.enable_x64(x64):
         labels = np.array([3, 1, -1, 2**32, 2])
@@ -193,6 +203,7 @@ def test_empty_batch(reduction, implementation):
 
 
 @pytest.mark.parametrize("count", [None, 4, np.int64(2), "array"], ids=repr)
+@quickly
 def test_masked_cross_entropy(count, implementation):
     logits, labels, mask = normal((2, 3, 50)), random_labels((2, 3), 50), np.tri(2, 3, dtype=int)
     count = jnp.asarray(100) if count == "array" else count
@@ -210,6 +221,7 @@ def test_masked_cross_entropy(count, implementation):
 
 
 @both_paths
+@quickly
 def test_every_option_with_classes_on_a_middle_axis(reduction, dtype, implementation):
     options = {"label_smoothing": 0.2, "z_loss": 0.01, "softcap": 5.0, "mask": normal((3, 20)) > 0}
     check_random_cross_entropy(

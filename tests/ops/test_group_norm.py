@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from checks import normal
 from norm_checks import check_group_norm
+from tables import kernels_only, quickly
 
 import jax_norms
 
@@ -15,7 +16,7 @@ def images(batch, channels, size, channel_axis, dtype=jnp.bfloat16, mean=0.5):
 
 
 @both_layouts
-@pytest.mark.parametrize(("channels", "size"), [(48, (8, 8)), (15, (7, 7))], ids=str)
+@pytest.mark.parametrize(("channels", "size"), [kernels_only(48, (8, 8)), (15, (7, 7))], ids=str)
 def test_matches_reference(channels, size, channel_axis, dtype, implementation):
     check_group_norm(
         images(3, channels, size, channel_axis, dtype), 3, implementation, channel_axis
@@ -24,12 +25,14 @@ def test_matches_reference(channels, size, channel_axis, dtype, implementation):
 
 @both_layouts
 @pytest.mark.parametrize(("groups", "activation"), [(1, "silu"), (4, "relu"), (None, "silu")])
+@quickly
 def test_groups_and_activations(groups, activation, channel_axis, implementation):
     x = images(2, 20, (14, 14), channel_axis)
     check_group_norm(x, groups, implementation, channel_axis, activation=activation)
 
 
 @both_layouts
+@quickly
 def test_result_dtype(channel_axis, implementation):
     x = images(2, 16, (24,), channel_axis)
     check_group_norm(x, 4, implementation, channel_axis, dtype=np.float32)

@@ -17,7 +17,7 @@ from norm_checks import (
     norm_parameters,
     training,
 )
-from tables import each_of, without_plain_jax
+from tables import each_of, kernels_only, without_plain_jax
 
 import jax_norms
 
@@ -132,7 +132,7 @@ def test_more_channels_than_a_grid_axis_holds(norm):
 
 @without_plain_jax
 @every_norm
-@pytest.mark.parametrize("positions", [1, 2, 3])
+@pytest.mark.parametrize("positions", [1, kernels_only(2), 3])
 def test_rows_shorter_than_a_vector(positions, norm):
     norm.check(normal((5, 2, positions), jnp.bfloat16, mean=0.5, deviation=2))
 
@@ -175,7 +175,9 @@ def test_a_large_mean_costs_no_digits(shape, norm):
 
 
 @centered_norms
-@pytest.mark.parametrize("shape", [(5, 6, 7), RAGGED, (5, 6, 3599), TALL, LONG], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 6, 7), RAGGED, kernels_only((5, 6, 3599)), TALL, LONG], ids=str
+)
 def test_huge_constant_data_gives_the_bias(shape, norm):
     bias = norm.parameters(np.empty(shape, np.float32))[1]
     check_constant_data(

@@ -7,25 +7,30 @@ import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
 from norm_checks import check_affine_norm, check_norm, check_random_norm, norm_parameters
+from tables import kernels_only, quickly
 
 import jax_norms
 
 both_norms = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+# The two share the code that lays out their axes and parameters.
+both_kernels = pytest.mark.parametrize("name", ["layer_norm", kernels_only("rms_norm")])
 
 
 @both_norms
-@pytest.mark.parametrize("shape", [(3, 7, 96), (64, 771)], ids=str)
+@pytest.mark.parametrize("shape", [kernels_only((3, 7, 96)), (64, 771)], ids=str)
 def test_matches_reference(name, shape, dtype, implementation):
     check_random_norm(name, shape, implementation, dtype)
 
 
 @both_norms
+@quickly
 def test_a_lone_vector(name, implementation):
     check_random_norm(name, (40,), implementation)
 
 
 @both_norms
 @pytest.mark.parametrize(("has_scale", "has_bias"), [(False, False), (True, False), (False, True)])
+@quickly
 def test_parameters_are_optional_and_the_offset_needs_a_scale(
     name, has_scale, has_bias, implementation
 ):
@@ -36,7 +41,7 @@ def test_parameters_are_optional_and_the_offset_needs_a_scale(
 
 @both_norms
 @pytest.mark.parametrize("activation", ["relu", "silu"])
-@pytest.mark.parametrize("width", [128, 1031])
+@pytest.mark.parametrize("width", [kernels_only(128), 1031])
 def test_activation(name, activation, width, implementation):
     check_random_norm(name, (37, width), implementation, activation=activation, scale_offset=0.5)
 
@@ -66,7 +71,7 @@ def test_float64_on_one_side(x_dtype, result_dtype, implementation):
         check_norm("rms_norm", x, None, None, implementation, dtype=np.dtype(result_dtype))
 
 
-@both_norms
+@both_kernels
 @pytest.mark.parametrize(
     ("scale_shape", "bias_shape"),
     [
@@ -77,13 +82,15 @@ def test_float64_on_one_side(x_dtype, result_dtype, implementation):
     ],
     ids=str,
 )
+@quickly
 def test_parameters_that_broadcast(name, scale_shape, bias_shape, implementation):
     scale, bias = normal(scale_shape, seed=1), normal(bias_shape, seed=2)
     check_norm(name, normal((3, 11, 40)), scale, bias, implementation, activation="silu")
 
 
-@both_norms
+@both_kernels
 @pytest.mark.parametrize("axis", [0, 1, (1, 2), (-1, -2), (0, 2), (3, 1), (0, 1, 2, 3)], ids=str)
+@quickly
 def test_any_axes(name, axis, implementation):
     check_random_norm(name, (3, 10, 5, 12), implementation, np.float32, axis)
 
@@ -113,7 +120,7 @@ def test_takes_lists_and_numpy_scalars(implementation):
 
 
 @both_norms
-@pytest.mark.parametrize("shape", [(3, 40, 72), (2, 131, 37)], ids=str)
+@pytest.mark.parametrize("shape", [kernels_only((3, 40, 72)), (2, 131, 37)], ids=str)
 def test_middle_axis(name, shape, dtype, implementation):
     check_random_norm(name, shape, implementation, dtype, axis=1, scale_offset=1.0)
 

@@ -7,13 +7,15 @@ import pytest
 import reference
 from checks import assert_close, lowered_for_cuda, normal, value_and_vjp, wide
 from loss_checks import check_linear_cross_entropy, random_labels
+from tables import kernels_only, quickly
 
 import jax_norms
 from jax_norms._src.losses import linear_cross_entropy_kernels
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("chunk_size", [None, 8, 1000])
+@pytest.mark.parametrize("chunk_size", [kernels_only(None), 8, kernels_only(1000)])
+@quickly
 def test_matches_reference(chunk_size, reduction, dtype, implementation):
     options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0}
     check_linear_cross_entropy(
@@ -21,6 +23,16 @@ def test_matches_reference(chunk_size, reduction, dtype, implementation):
     )
 
 
+@pytest.mark.parametrize(
+    ("chunk_size", "reduction"), [(None, "mean"), (None, "none"), (1000, "mean")]
+)
+@quickly
+def test_one_chunk_holds_every_token(chunk_size, reduction, implementation):
+    dtype = jnp.dtype("bfloat16")
+    check_linear_cross_entropy((3, 7, 16), 101, dtype, implementation, reduction, chunk_size)
+
+
+@quickly
 def test_tied_embeddings(implementation):
     table, labels = normal((50, 8)), random_labels(13, 50)
 
@@ -77,6 +89,7 @@ def test_never_holds_all_the_logits(implementation):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@quickly
 def test_a_first_chunk_ahead_of_the_loop(reduction, through_primitives, monkeypatch):
     monkeypatch.setattr(linear_cross_entropy_kernels, "_LARGE_KERNEL", 1)
     dtype = jnp.dtype("bfloat16")

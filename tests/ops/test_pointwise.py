@@ -6,6 +6,7 @@ import pytest
 import reference
 from checks import assert_close, value_and_vjp, wide
 from loss_checks import BINARY_LOSSES, POINTWISE_LOSSES, check_pointwise, random_pair
+from tables import kernels_only
 
 import jax_norms
 
@@ -19,7 +20,9 @@ def test_matches_reference(name, reduction, dtype, implementation):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (1,), (3,), (4095,), (4096,), (4097,), (1025, 4099)], ids=str
+    "shape",
+    [(), (1,), *map(kernels_only, [(3,), (4095,), (4096,)]), (4097,), (1025, 4099)],
+    ids=str,
 )
 def test_sizes(shape, implementation):
     p, t = random_pair("smooth_l1_loss", shape, jnp.bfloat16, np.float32)

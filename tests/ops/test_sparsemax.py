@@ -6,18 +6,21 @@ import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
 from loss_checks import check_sparsemax
+from tables import kernels_only
 
 import jax_norms
 
 
+@pytest.mark.parametrize("shape", [kernels_only((3, 17, 96)), (40, 2051)], ids=str)
 @pytest.mark.parametrize("deviation", [0.01, 1])
-@pytest.mark.parametrize("shape", [(3, 17, 96), (40, 2051)], ids=str)
 def test_matches_reference(shape, deviation, dtype, implementation):
     check_sparsemax(normal(shape, dtype, deviation=deviation), implementation)
 
 
 @pytest.mark.parametrize(
-    "shape", [(5, 1), (5, 2), (5, 3), (40,), (65537, 8), (3, 32768), (2, 1500007)], ids=str
+    "shape",
+    [(5, 1), (5, 2), (5, 3), (40,), *map(kernels_only, [(65537, 8), (3, 32768)]), (2, 1500007)],
+    ids=str,
 )
 def test_extreme_shapes(shape, implementation):
     check_sparsemax(normal(shape), implementation)

@@ -10,8 +10,11 @@ import reference
 from checks import assert_close, assert_each_close, normal, value_and_vjp, wide
 from jax.sharding import PartitionSpec as P
 from meshes import either_mode, make_mesh, run_on
+from tables import kernels_only
 
 import jax_norms
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def on_a_middle_axis(logits, labels, **options):
@@ -30,7 +33,7 @@ every_loss = pytest.mark.parametrize(
     ("loss", "classes"),
     [
         (jax_norms.cross_entropy, 5),
-        (jax_norms.cross_entropy, 1000),
+        kernels_only(jax_norms.cross_entropy, 1000),
         (on_a_middle_axis, 5),
         (on_a_middle_axis, 300),
         (through_an_output_layer, 300),

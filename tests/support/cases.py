@@ -187,29 +187,55 @@ CASES = {
     "binary_cross_entropy_with_logits": _pointwise(jax_norms.binary_cross_entropy_with_logits),
 }
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-def cases_named(*names):
-    return pytest.mark.parametrize("case", [CASES[name] for name in names], ids=names)
-
-
-# The other cases differ from one of these only in options, which the rules never look at.
-ONE_PER_KERNEL = (
+# Each differs from another case only in its options, which the rules never look at.
+VARIANTS = (
+    "rms_norm",
+    "add_rms_norm",
+    "masked_cross_entropy",
+    "instance_norm",
+    "mse_loss",
+    "l1_loss",
+    "binary_cross_entropy",
+)
+ONE_PER_KERNEL = tuple(
+    name
+    for name in CASES
+    if name not in (*VARIANTS, "layer_norm", "channel_norm", "batch_norm_inference")
+)
+# Between them these take every way through the rules: several results, unused results, integer
+# operands, a gradient from the forward pass, a portable kernel, and kernels that stand for steps.
+ONE_PER_RULE = (
     "add_layer_norm",
-    "layer_norm-adaptive",
     "cross_entropy",
     "cross_entropy-none",
     "cross_entropy-middle",
     "linear_cross_entropy",
-    "group_norm",
     "batch_norm_training",
     "batch_norm_training-result",
-    "sparsemax",
-    "smooth_l1_loss",
-    "binary_cross_entropy_with_logits",
 )
-one_case_per_kernel = cases_named(*ONE_PER_KERNEL)
+
+
+def marks_of(name, on_every_jax=ONE_PER_RULE, only_on_cuda=()):
+    return [
+        *[pytest.mark.same_rules] * (name not in on_every_jax),
+        *[pytest.mark.kernels_only] * (name in only_on_cuda),
+    ]
+
+
+def _marked_cases(names, **options):
+    cases = [pytest.param(CASES[name], id=name, marks=marks_of(name, **options)) for name in names]
+    return pytest.mark.parametrize("case", cases)
+
+
+def cases_named(*names):
+    return _marked_cases(names, on_every_jax=names)
+
+
+# For what an op's own code can get wrong. The other three are for tests of the shared rules.
+every_case = _marked_cases(CASES, on_every_jax=ONE_PER_KERNEL)
+distinct_cases = _marked_cases(CASES, only_on_cuda=VARIANTS)
+one_case_per_kernel = _marked_cases(ONE_PER_KERNEL)
+one_case_per_rule = _marked_cases(ONE_PER_RULE)
 
 
 @functools.cache

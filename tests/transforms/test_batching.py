@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from cases import CASES, every_case
+from cases import CASES, VARIANTS, distinct_cases, marks_of
 from checks import assert_trees_close, custom_calls, lowered_for_cuda, normal
 
 import jax_norms
@@ -33,10 +33,15 @@ def stacked(case, in_axes):
     return [xs[0] if axis is None else np.stack(xs, axis) for xs, axis in columns], calls
 
 
+def marks_of_mapping(name, in_axes):
+    """Which arguments are mapped matters to the rule alone, so a variant needs one choice."""
+    return marks_of(name, only_on_cuda=VARIANTS if set(in_axes) != {0} else ())
+
+
 every_mapping = pytest.mark.parametrize(
     ("case", "in_axes"),
     [
-        pytest.param(case, axes, id=f"{name}-{axes}")
+        pytest.param(case, axes, id=f"{name}-{axes}", marks=marks_of_mapping(name, axes))
         for name, case in CASES.items()
         for axes in in_axes_choices(case)
     ],
@@ -70,7 +75,7 @@ def nested_arguments(case):
     ]
 
 
-@every_case
+@distinct_cases
 def test_grad_of_nested_vmap(case, through_primitives):
     got, expected = (
         jax.jit(grad_of_nested_vmap(case, implementation))(*nested_arguments(case))
@@ -123,7 +128,7 @@ def test_vmap_is_never_a_loop(case, in_axes, native):
     )
 
 
-@every_case
+@distinct_cases
 def test_nested_vmap_is_never_a_loop(case, native):
     calls = custom_calls(grad_of_nested_vmap(case, "cuda"), *nested_arguments(case))
     assert len(calls) == case.transformed_calls[1]

@@ -1,12 +1,13 @@
 """JAX's debugging aids raise the alarms that they would for plain `jax.numpy`, and no others."""
 
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, cases_named, every_case, one_case_per_kernel, plain_value_and_grad
+from cases import CASES, cases_named, distinct_cases, one_case_per_kernel, plain_value_and_grad
 from checks import assert_each_close, assert_trees_close
 from jax.experimental import checkify
 
@@ -29,14 +30,22 @@ def test_debug_nans_finds_a_bad_label(implementation):
         jax_norms.cross_entropy(jnp.zeros((2, 3)), [0, 3], implementation=implementation)
 
 
+@pytest.fixture
+def small_heap():
+    """The leak checker collects garbage after each trace. This hides what earlier tests left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @one_case_per_kernel
-def test_no_tracer_leaks(case):
+def test_no_tracer_leaks(case, small_heap):
     with jax.checking_leaks():
         value, _ = jax.eval_shape(case.value_and_grad(None), *case.arguments(rows=5, width=14))
     assert value.shape == ()
 
 
-@every_case
+@distinct_cases
 def test_nothing_is_transferred_under_jit(case, implementation):
     arguments = jax.device_put(case.arguments())
     with jax.transfer_guard("disallow"):

@@ -7,7 +7,7 @@ mapped axes.
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import every_case, plain_value_and_grad
+from cases import distinct_cases, plain_value_and_grad
 from checks import assert_each_close, normal, wide
 
 import jax_norms
@@ -20,7 +20,7 @@ def mapped(scalar):
     return lambda *arguments: jax.vmap(scalar)(*(x[None] for x in arguments))[0]
 
 
-@every_case
+@distinct_cases
 @pytest.mark.parametrize("wrap", [lambda scalar: scalar, mapped], ids=["plain", "mapped"])
 def test_each_argument_alone_in_one_program(case, wrap, through_primitives):
     scalar = wrap(case.scalar(through_primitives))
@@ -33,7 +33,7 @@ def test_each_argument_alone_in_one_program(case, wrap, through_primitives):
     assert_each_close(gradients, plain_value_and_grad(case)[1])
 
 
-@every_case
+@distinct_cases
 def test_after_programs_that_froze_other_arguments(case, through_primitives):
     scalar, arguments = case.scalar(through_primitives), case.arguments(rows=3)
     for trained in case.floating, case.floating[-1]:

@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, Case, cases_named, every_case, one_case_per_kernel, plain_value_and_grad
+from cases import (
+    CASES,
+    Case,
+    cases_named,
+    distinct_cases,
+    every_case,
+    one_case_per_kernel,
+    one_case_per_rule,
+    plain_value_and_grad,
+)
 from checks import assert_each_close, assert_trees_close, normal
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, either_mode, make_mesh, put, run_on, specs_of
@@ -113,9 +122,7 @@ def plain_sum_over_quarters(case):
     return jax.device_get(jax.jit(jax.value_and_grad(total, case.floating))(*case.arguments()))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@every_case
-def test_inside_shard_map(case, check_vma, launches):
+def check_inside_shard_map(case, check_vma, launches):
     mesh = jax.make_mesh((2, 2), BOTH, devices=jax.devices("cpu")[:4])
     step = summed_over(BOTH, case, check_vma=check_vma)
     got, exchanged = run_on(mesh, step, case.arguments(), specs_of(case, [BOTH]))
@@ -123,6 +130,16 @@ def test_inside_shard_map(case, check_vma, launches):
     assert set(exchanged) <= {"all-reduce"}
     assert_sums_once(case, exchanged)
     assert_trees_close(got, plain_sum_over_quarters(case), **TERMS)
+
+
+@every_case
+def test_inside_shard_map(case, launches):
+    check_inside_shard_map(case, True, launches)
+
+
+@one_case_per_rule
+def test_inside_a_shard_map_that_does_not_track_what_varies(case, launches):
+    check_inside_shard_map(case, False, launches)
 
 
 @one_case_per_kernel
@@ -182,13 +199,21 @@ def test_uneven_shards(case, launches):
     assert len(exchanged.get("all-gather", [])) == len(moments)
 
 
-@every_case
-@either_mode
-def test_a_sharded_last_axis(case, mode):
+def check_a_sharded_last_axis(case, mode):
     sizes = {} if case.arguments()[0].shape[-1] == 12 else {"width": 11}
     specs = [P(None, None, "data"), *[P()] * (len(case.batched) - 1)]
     got, _ = run_on(make_mesh(mode), case.value_and_grad(None), case.arguments(**sizes), specs)
     assert_trees_close(got, plain_value_and_grad(case, **sizes), **TERMS)
+
+
+@every_case
+def test_an_explicitly_sharded_last_axis(case):
+    check_a_sharded_last_axis(case, "explicit")
+
+
+@distinct_cases
+def test_an_automatically_sharded_last_axis(case):
+    check_a_sharded_last_axis(case, "auto")
 
 
 @either_mode

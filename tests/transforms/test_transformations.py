@@ -1,12 +1,20 @@
 """Every op under the transformations that need one device. `test_batching.py` has `vmap`."""
 
 import dataclasses
+import functools
 import warnings
 
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import cases_named, every_case, one_case_per_kernel, plain_value_and_grad
+from cases import (
+    cases_named,
+    distinct_cases,
+    every_case,
+    one_case_per_kernel,
+    one_case_per_rule,
+    plain_value_and_grad,
+)
 from checks import assert_each_close, assert_trees_close
 from devices import on_cpu
 
@@ -42,11 +50,26 @@ def mapped_checkpoint(case, implementation):
     return jax.jit(jax.grad(total, case.floating))
 
 
-@pytest.mark.parametrize("transform", [hessian_vector_product, scanned_with_remat])
+@functools.cache
+def _plain_results(transform, case, device):
+    return transform(case, "xla")(*case.arguments())
+
+
+def plain_results(transform, case):
+    """Compiled once for the CPU, and once for a GPU."""
+    return _plain_results(transform, case, jax.config.jax_default_device)
+
+
 @every_case
-def test_agrees_with_plain_jax(case, transform, through_primitives):
-    got, expected = (transform(case, i)(*case.arguments()) for i in (through_primitives, "xla"))
-    assert_each_close(got, expected)
+def test_hessian_vector_products(case, through_primitives):
+    got = hessian_vector_product(case, through_primitives)(*case.arguments())
+    assert_each_close(got, plain_results(hessian_vector_product, case))
+
+
+@distinct_cases
+def test_a_scan_with_remat(case, through_primitives):
+    got = scanned_with_remat(case, through_primitives)(*case.arguments())
+    assert_each_close(got, plain_results(scanned_with_remat, case))
 
 
 def eager_and_strict(case, implementation):
@@ -92,12 +115,21 @@ def exported(case, implementation):
     return jax.jit(program.call)(*case.arguments())
 
 
-@pytest.mark.parametrize("run", [eager_and_strict, donated_with_x64, with_x64_inside, exported])
-@every_case
-def test_gives_the_same_gradients(case, run, through_primitives):
-    (value, gradients), expected = run(case, through_primitives), plain_value_and_grad(case)
+def assert_same_gradients(results, case):
+    (value, gradients), expected = results, plain_value_and_grad(case)
     assert_trees_close(value, expected[0], magnitude=100)
     assert_each_close(gradients, expected[1])
+
+
+@pytest.mark.parametrize("run", [eager_and_strict, donated_with_x64, with_x64_inside])
+@every_case
+def test_gives_the_same_gradients(case, run, through_primitives):
+    assert_same_gradients(run(case, through_primitives), case)
+
+
+@distinct_cases
+def test_an_exported_program_gives_the_same_gradients(case, through_primitives):
+    assert_same_gradients(exported(case, through_primitives), case)
 
 
 @every_case
@@ -121,10 +153,10 @@ def test_forward_mode_through_the_kernels_names_the_way_out(case, jitted):
 
 @pytest.mark.parametrize("remat3", [False, True])
 @pytest.mark.parametrize("transform", [mapped_checkpoint, scanned_with_remat])
-@one_case_per_kernel
+@one_case_per_rule
 def test_the_next_custom_vjp(case, transform, remat3, configure):
     with on_cpu():
-        expected = transform(case, "xla")(*case.arguments())
+        expected = plain_results(transform, case)
         configure(jax_custom_vjp3=True, jax_remat3=remat3)
         assert_each_close(transform(case, None)(*case.arguments()), expected)
 
@@ -150,4 +182,4 @@ def mapped_gradient(case, implementation):
 @one_case_per_kernel
 def test_transforming_an_x64_block(case, transform, through_primitives):
     got = transform(in_an_x64_block(case), through_primitives)(*case.arguments())
-    assert_each_close(got, transform(case, "xla")(*case.arguments()))
+    assert_each_close(got, plain_results(transform, case))
