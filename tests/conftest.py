@@ -1,5 +1,5 @@
-import collections
 import contextlib
+import functools
 import os
 
 # Several test processes share one GPU.
@@ -17,36 +17,19 @@ pytest.register_assert_rewrite("checks")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--plans-of", help="launch as for a described GPU, such as sm_80")
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the GPU tests rather than skip them"
     )
-    parser.addoption(
-        "--one-case-per-kernel",
-        action="store_true",
-        help="run the tests that take every op on one op for each kernel",
-    )
-
-
-def keep_one_case_per_kernel(config, items):
-    from cases import CASES, ONE_PER_KERNEL  # It imports `checks`, which pytest must rewrite.
-
-    def case_of(item):
-        return item.callspec.params.get("case") if hasattr(item, "callspec") else None
-
-    twins = [case for name, case in CASES.items() if name not in ONE_PER_KERNEL]
-    taken = collections.defaultdict(list)
-    for item in items:
-        taken[item.function].append(case_of(item))
-    general = {test for test, cases in taken.items() if all(twin in cases for twin in twins)}
-    dropped = [item for item in items if item.function in general and case_of(item) in twins]
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--one-case-per-kernel"):
-        keep_one_case_per_kernel(config, items)
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if item.get_closest_marker("gpu") or not item.get_closest_marker("kernels_only")
+    ]
     # Under `--dist loadgroup` one process takes all of these, so they run one at a time.
     for item in items:
         if item.get_closest_marker("huge"):
@@ -144,7 +127,17 @@ def native(request):
     return extension.native
 
 
+@pytest.fixture(autouse=True)
+def _stand_in_device(request):
+    name = request.config.getoption("--plans-of")
+    device = name and request.getfixturevalue("native").described_devices()[name]
+    if device:
+        extension.native.override_plans(device=device)
+    return device
+
+
 @pytest.fixture
-def override_plans(native):
-    yield native.override_plans
-    native.override_plans({})
+def override_plans(native, _stand_in_device):
+    override = functools.partial(native.override_plans, device=_stand_in_device)
+    yield override
+    override()

@@ -6,8 +6,12 @@ temporaries into one allocation, where an overrun goes unseen.
 """
 
 import functools
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))  # As pytest does.
 
 import jax
 from direct_calls import (

@@ -40,7 +40,7 @@ def test_calls_from_several_threads():
     names += ["cross_entropy", "sparsemax", "mse_loss"]
     threads, rounds = 8, 10
 
-    def draw(name, seed):  # A width of their own, so that the threads race to make its plans.
+    def draw(name, seed):
         return jax.device_put(CASES[name].arguments(seed, rows=19, width=1234))
 
     steps = {name: jax.jit(CASES[name].value_and_grad("cuda")) for name in names}

@@ -12,7 +12,7 @@ import pytest
 import reference
 from checks import assert_close, custom_calls, normal, value_and_vjp, wide
 from devices import on_cpu
-from kernel_tour import NO_SHORT_ROWS
+from direct_calls import force
 from loss_checks import check_random_cross_entropy, random_labels
 
 import jax_norms
@@ -126,7 +126,7 @@ def awkward_rows():
 @some_options
 def test_awkward_rows_come_out_as_unsharded(options, reduction, through_primitives, request):
     if through_primitives == "cuda":  # The kernel of a real vocabulary.
-        request.getfixturevalue("override_plans")(NO_SHORT_ROWS)
+        request.getfixturevalue("override_plans")(**force("staged_rows"))
     logits, labels, mask = awkward_rows()
 
     def run(logits, reduction, implementation):
@@ -149,9 +149,9 @@ def test_awkward_rows_come_out_as_unsharded(options, reduction, through_primitiv
 
 @pytest.mark.gpu
 @some_options
-@pytest.mark.parametrize("plan", [{}, NO_SHORT_ROWS], ids=["threads", "teams"])
-def test_the_references_do_what_the_kernels_do(options, plan, override_plans):
-    override_plans(plan)
+@pytest.mark.parametrize("family", ["row_per_thread", "staged_rows"])
+def test_the_references_do_what_the_kernels_do(options, family, override_plans):
+    override_plans(**force(family))
     # What a shard reports for a row with +inf is left open: merging it gives NaN either way.
     logits, labels, mask = (x[:-2] for x in awkward_rows())
     options = LossOptions(8, **{"label_smoothing": 0.0, "z_loss": 0.0, "softcap": None} | options)

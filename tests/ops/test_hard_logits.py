@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, normal, value_and_vjp, wide
-from kernel_tour import COLUMN_PLANS, NO_SHORT_ROWS
+from direct_calls import COLUMN_PLANS, force
 from loss_checks import random_labels
 from tables import each_of, without_plain_jax
 
@@ -76,12 +76,12 @@ def through_an_identity(logits, labels, **options):
 LOSSES = {
     "cross_entropy-mean": Loss(jax_norms.cross_entropy, "mean"),
     "cross_entropy-none": Loss(jax_norms.cross_entropy, "none"),
-    "teams-mean": Loss(jax_norms.cross_entropy, "mean", tuple(NO_SHORT_ROWS.items())),
-    "teams-none": Loss(jax_norms.cross_entropy, "none", tuple(NO_SHORT_ROWS.items())),
+    "staged-mean": Loss(jax_norms.cross_entropy, "mean", tuple(force("staged_rows").items())),
+    "staged-none": Loss(jax_norms.cross_entropy, "none", tuple(force("staged_rows").items())),
     "middle-long": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["long"].items())),
     "middle-mean": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["short"].items())),
     "middle-none": Loss(on_a_middle_axis, "none", tuple(COLUMN_PLANS["short"].items())),
-    "middle-shared": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["shared"].items())),
+    "middle-split": Loss(on_a_middle_axis, "mean", tuple(COLUMN_PLANS["split"].items())),
     "middle-alone": Loss(on_a_middle_axis, "mean", alone=True),
     "masked_cross_entropy": Loss(masked, "mean"),
     "linear_cross_entropy-mean": Loss(through_an_identity, "mean"),
@@ -89,15 +89,20 @@ LOSSES = {
 }
 
 
-every_loss = each_of("loss", LOSSES)
+# These differ from another loss in their plan alone.
+REPLANNED = {name for name, loss in LOSSES.items() if loss.plan} - {"middle-mean", "middle-none"}
+
+every_loss = each_of("loss", LOSSES, REPLANNED)
 # The zeros of an identity would turn an infinite logit into NaN.
-losses_of_given_logits = each_of("loss", [name for name in LOSSES if not name.startswith("linear")])
+losses_of_given_logits = each_of(
+    "loss", [name for name in LOSSES if not name.startswith("linear")], REPLANNED
+)
 
 
 @pytest.fixture
 def loss(request, implementation):
     if implementation == "cuda":
-        request.getfixturevalue("override_plans")(dict(LOSSES[request.param].plan))
+        request.getfixturevalue("override_plans")(**dict(LOSSES[request.param].plan))
     return dataclasses.replace(LOSSES[request.param], implementation=implementation)
 
 
@@ -119,7 +124,7 @@ def test_no_row_touches_another(loss):
     loss.check(logits, random_labels(772, classes), mask)
 
 
-@each_of("loss", [name for name in LOSSES if not name.startswith("middle")])
+@each_of("loss", [name for name in LOSSES if not name.startswith("middle")], REPLANNED)
 def test_long_sums(loss):
     loss.check(np.random.default_rng(0).random((1, 2**19), np.float32), [7])
 

@@ -11,10 +11,10 @@ import zlib
 import hypothesis
 import jax
 import jax.numpy as jnp
-import kernel_tour as tour
 import numpy as np
 import pytest
 from checks import normal
+from direct_calls import force
 from hypothesis import strategies as st
 from loss_checks import (
     POINTWISE_LOSSES,
@@ -36,14 +36,21 @@ from norm_checks import (
 
 EXAMPLES = int(os.environ.get("JAX_NORMS_EXAMPLES", 0))
 NARROW = ["bfloat16", "float32", "float16"]
-# The usual plans, and those that otherwise take an older GPU or a much larger input.
-PLANS = [
-    *[{}] * 3,
-    tour.NO_CLUSTERS,
-    tour.NO_SMALL_ROWS | tour.NO_SHORT_ROWS | tour.NOT_SMALL | tour.NO_WHOLE_SETS,
-    tour.two_passes() | tour.SHORT_ROWS | tour.COLUMN_PLANS["short"],
-    tour.bands() | tour.COLUMN_PLANS["shared"],
-]
+# Families that small inputs otherwise seldom reach.
+TILES = ["resident_tiles", "streamed_tiles"]
+FAMILIES = {
+    **{
+        f"{add}{name}_norm": ["persistent_rows"]
+        for add in ("", "add_")
+        for name in ("layer", "rms")
+    },
+    **{f"{name}_norm-axes": ["row_tiles", "column_tiles", *TILES] for name in ("layer", "rms")},
+    **{f"{name}_norm": ["cooperative_tiles", *TILES] for name in ("group", "instance")},
+    "batch_norm_training": TILES,
+    "batch_norm_inference": ["streamed_tiles"],
+    "cross_entropy": ["row_per_thread", "staged_rows"],
+    "cross_entropy-axis": ["column_per_thread", "split_columns"],
+}
 
 
 class Draws:
@@ -236,9 +243,15 @@ def test_matches_reference(name, implementation, request):
     def check(data, token):
         hypothesis.assume(token)  # Or every run would spend an example on the simplest draws.
         draw = Draws(data, bits=21 if kernels else 12)
+        family = draw.choice("family", [None, None, *FAMILIES.get(name, ())]) if kernels else None
         if kernels:
-            override_plans(draw.choice("plan", PLANS))
+            override_plans(**force(family, max_cluster=draw.choice("max_cluster", [8, 8, 1])))
         with jax.enable_x64(draw.choice("x64", [False, False, False, True])):
-            PROPERTIES[name](draw, implementation)
+            try:
+                PROPERTIES[name](draw, implementation)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                refusals = f"{family} cannot run", f"no family named {family}"
+                hypothesis.assume(not any(refusal in str(error) for refusal in refusals))
+                raise
 
     check()

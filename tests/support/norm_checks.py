@@ -118,8 +118,8 @@ def check_group_norm(
     axis = channel_axis % x.ndim
     channels = x.shape[axis]
     split = (groups or channels, channels // (groups or channels))
-    sets = wide(x).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
-    axes = tuple(a for a in range(1, sets.ndim) if a != axis)
+    grouped = wide(x).reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])
+    axes = tuple(a for a in range(1, grouped.ndim) if a != axis)
     norm = (
         functools.partial(jax_norms.group_norm, num_groups=groups)
         if groups
@@ -134,7 +134,7 @@ def check_group_norm(
             **options,
         ),
         (x, *(parameters or norm_parameters((channels,), x.dtype))),
-        reference.Normalized(sets, axes, epsilon),
+        reference.Normalized(grouped, axes, epsilon),
         [(*[1] * axis, *split, *[1] * (x.ndim - axis - 1))] * 2,
         **options,
     )
