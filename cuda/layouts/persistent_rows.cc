@@ -47,9 +47,9 @@ void PersistentRows::assign_workers(int64_t wanted, PersistentNeeds needs) {
 
 int64_t max_summing_workers(RowsShape shape) {
   // Enough columns for 192 multiprocessors to hold 8192 each.
-  constexpr int64_t kColumnsOnChip = 192 * 8192, kMostSquads = 2048;
+  constexpr int64_t kColumnsOnChip = 192 * 8192, kMostWorkers = 2048;
   const int64_t filling = std::min(ceil_div(kColumnsOnChip, shape.segments * shape.width),
-                                   ceil_div(kMostSquads, shape.segments));
+                                   ceil_div(kMostWorkers, shape.segments));
   return std::min(shape.rows, round_up(filling, alignment_period(shape.width, kLargestChunk)));
 }
 

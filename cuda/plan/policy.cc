@@ -54,7 +54,7 @@ constexpr const char* kShortRows = "the last axis is short, so whole rows move t
 constexpr const char* kLanePerColumn = "with a lane for each column, statistics stay in registers";
 constexpr const char* kSampleOnChip = "the whole GPU holds a sample, so it is read once";
 constexpr const char* kClusterHolds = "a cluster holds a group, so it is read once";
-constexpr const char* kAnyShape = "it takes any shape, in a pass to measure and a pass to apply";
+constexpr const char* kAnyShape = "it takes any shape, with a pass over the data for each step";
 
 // On large inputs, tiles are quicker once a row has a few cache lines, or many if it is ragged.
 // Forward, that holds only for whole chunks of 16-bit data.

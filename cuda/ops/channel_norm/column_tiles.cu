@@ -175,8 +175,8 @@ __global__ void __launch_bounds__(kMaxColumnTileBlock, kBackwardBlocks)
 }
 
 // Calls `launch(words, layout)`, if the tiles fit.
-template <template <typename> typename AnyTile>
-Refusal plan(const ChannelNorm& norm, int blocks, Planner& planner, auto launch) {
+template <template <typename> typename AnyTile, typename Launch>
+Refusal plan(const ChannelNorm& norm, int blocks, Planner& planner, Launch launch) {
   const ColumnsShape shape = norm.shape.columns();
   const auto with_words = [&]<typename Words>(Words words) -> Refusal {
     // Words have 32-bit indices, which go a little past the last.
