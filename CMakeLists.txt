@@ -29,6 +29,7 @@ set_target_properties(_native PROPERTIES
 target_include_directories(_native PRIVATE cuda)
 target_include_directories(_native SYSTEM PRIVATE
   ${JAXLIB_DIR}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE JAX_NORMS_ARCHITECTURES="${ARCHITECTURES_TEXT}")
 target_compile_options(_native PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -132,6 +133,39 @@ def _optax_cross_entropy(
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(wide, labels, 1), where=mask)
 
 
+def plain_statistics(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    log_p = jax.nn.log_softmax(logits.astype(jnp.float32))
+    return jnp.take_along_axis(log_p, labels[:, None], -1)[:, 0], -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def plain_distillation(logits: jax.Array, teacher_logits: jax.Array, beta: float = 0) -> jax.Array:
+    log_p, log_q = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (logits, teacher_logits))
+    divergence = optax.losses.kl_divergence_with_log_targets
+    if beta == 0:
+        return divergence(log_p, log_q).mean()
+    log_m = jnp.logaddexp(log_q + math.log(beta), log_p + math.log(1 - beta))
+    return (beta * divergence(log_m, log_q) + (1 - beta) * divergence(log_m, log_p)).mean()
+
+
+def _distillation(beta: float) -> BenchmarkOp:
+    def inputs(shape: Shape, dtype: str) -> Inputs:
+        return (normal(0, shape, dtype),), {"teacher_logits": normal(1, shape, dtype)}
+
+    ours, xla = (
+        functools.partial(f, beta=beta) for f in (jax_norms.distillation_loss, plain_distillation)
+    )
+    return BenchmarkOp(ours, xla, inputs, (2, 3), True)
+
+
+def _soft_inputs(shape: Shape, dtype: str) -> Inputs:
+    probabilities = jax.nn.softmax(normal(1, shape)).astype(dtype)
+    return (normal(0, shape, dtype),), {"probabilities": probabilities}
+
+
+def _optax_soft_cross_entropy(logits: jax.Array, probabilities: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy(logits.astype(jnp.float32), probabilities).mean()
+
+
 OPS = {
     "rms_norm": BenchmarkOp(jax_norms.rms_norm, _flax_norm(nn.RMSNorm), _norm_inputs(1)),
     "layer_norm": BenchmarkOp(jax_norms.layer_norm, _flax_norm(nn.LayerNorm), _norm_inputs(2)),
@@ -189,4 +223,15 @@ OPS = {
         (0.5, 1.5),
         True,
     ),
+    "token_statistics": BenchmarkOp(
+        lambda logits, labels: jax_norms.token_statistics(logits, labels)[::2],
+        plain_statistics,
+        _class_inputs,
+        (1, 3),
+    ),
+    "soft_cross_entropy": BenchmarkOp(
+        jax_norms.soft_cross_entropy, _optax_soft_cross_entropy, _soft_inputs, (2, 3), True
+    ),
+    "distillation": _distillation(0.0),
+    "distillation_js": _distillation(0.5),
 }

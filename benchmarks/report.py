@@ -115,6 +115,25 @@ def steps_markdown(results: dict[str, Any]) -> str:
     return f"{results['device']}, JAX {results['jax']}.\n\n{rows}"
 
 
+def output_layer_markdown(results: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        ms, gib = row["ms"], row["gib"]
+        return [
+            f"{row['name']} {row['shape']}",
+            *(f"{ms[name]:.1f}" for name in ("products", "ours", "xla")),
+            f"{ms['xla'] / ms['ours']:.2f}",
+            f"{ms['ours'] / ms['products']:.2f}",
+            f"{ms['masked'] / ms['ours']:.2f}" if "masked" in ms else "",
+            f"{gib['ours']:.2f}",
+            f"{gib['xla']:.2f}",
+        ]
+
+    header = ["Workload", "Products", "jax_norms", "XLA", "Speed-up on XLA", "Over products"]
+    rows = sorted(results["workloads"], key=lambda row: row["name"])
+    body = table([*header, "Time with 40% selected", "GiB", "XLA"], map(line, rows))
+    return f"{results['device']}, JAX {results['jax']}. Times are in milliseconds.\n\n{body}"
+
+
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, help="write the results to this file")
     parser.add_argument("--load", type=Path, help="read results from this file; time nothing")

@@ -74,6 +74,10 @@ _LARGE_NAMES = [
     "cross_entropy:4096x32768:float32",
     "cross_entropy:262144x1000:bfloat16",
     "masked_cross_entropy:8192x131072:bfloat16",
+    "token_statistics:4096x151936:bfloat16",
+    "soft_cross_entropy:16384x21843:bfloat16",
+    "distillation:4096x151936:bfloat16",
+    "distillation_js:4096x151936:bfloat16",
     "mse:8192x8192:float32",
     "bce_logits:8192x8192:float32",
 ]

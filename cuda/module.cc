@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/target.h"
+#include "ops/linear_softmax/problem.h"
 #include "runtime/driver.h"
 
 namespace nb = nanobind;
@@ -65,6 +66,10 @@ Plan plan(const std::string& target, const Types& operands, const Types& results
   return target_named(target).plan(std::move(call), device, current_overrides());
 }
 
+Device planned_device(int ordinal) {
+  return current_overrides().device.value_or(query_device(ordinal));
+}
+
 void override_plans(std::optional<std::string> forward, std::optional<std::string> backward,
                     std::optional<Device> device, const nb::kwargs& knobs) {
   replace_overrides(
@@ -84,7 +89,8 @@ NB_MODULE(_native, module) {
       .def_ro("resident_threads", &Device::resident_threads)
       .def_ro("resident_shared_bytes", &Device::resident_shared_bytes)
       .def_ro("shared_bytes", &Device::shared_bytes)
-      .def_ro("max_cluster", &Device::max_cluster);
+      .def_ro("max_cluster", &Device::max_cluster)
+      .def_ro("wgmma", &Device::wgmma);
   nb::class_<Launch>(module, "Launch")
       .def_prop_ro("kernel", [](const Launch& launch) { return all_kernels().at(launch.kernel); })
       .def_ro("blocks", &Launch::blocks)
@@ -102,11 +108,13 @@ NB_MODULE(_native, module) {
   module.def("scratch_bytes", scratch_bytes);
   module.def("plan", plan);
   module.def("described_devices", described_devices);
-  module.def("query_device", query_device, Unlocked());
+  module.def("query_device", planned_device, Unlocked());
   module.def("probe_driver", probe_driver);
   module.def("probe_device", probe_device, Unlocked());
   module.def("override_plans", override_plans, "forward"_a = nb::none(), "backward"_a = nb::none(),
              "device"_a = nb::none(), "knobs"_a);
+  module.attr("linear_tile_classes") = kLinearTileClasses;
+  module.attr("offset_bits") = kOffsetBits;
   module.attr("architectures") = JAX_NORMS_ARCHITECTURES;
   module.attr("cuda_version") = CUDART_VERSION;
 }

@@ -8,7 +8,7 @@ from jax_norms._src.core.extension import export_exemptions
 from jax_norms._src.explain.explain import explain
 from jax_norms._src.explain.explanation import Explanation
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
-from jax_norms._src.losses.linear_cross_entropy import linear_cross_entropy
+from jax_norms._src.losses.divergence import distillation_loss, soft_cross_entropy
 from jax_norms._src.losses.pointwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -16,6 +16,7 @@ from jax_norms._src.losses.pointwise import (
     mse_loss,
     smooth_l1_loss,
 )
+from jax_norms._src.losses.token_statistics import TokenStatistics, token_statistics
 from jax_norms._src.norms.batch_norm import batch_norm_inference, batch_norm_training
 from jax_norms._src.norms.group_norm import group_norm, instance_norm
 from jax_norms._src.norms.layer_norm import (
@@ -25,12 +26,16 @@ from jax_norms._src.norms.layer_norm import (
     layer_norm,
     rms_norm,
 )
+from jax_norms._src.output_layer.losses import linear_cross_entropy, linear_distillation_loss
+from jax_norms._src.output_layer.statistics import linear_token_statistics
+from jax_norms._src.output_layer.token_loss import linear_token_loss
 from jax_norms._src.sparsemax import sparsemax
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Explanation",
+    "TokenStatistics",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm_inference",
@@ -39,6 +44,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "channel_norm",
     "cross_entropy",
+    "distillation_loss",
     "explain",
     "export_exemptions",
     "group_norm",
@@ -46,11 +52,16 @@ __all__ = [
     "l1_loss",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_token_loss",
+    "linear_token_statistics",
     "masked_cross_entropy",
     "mse_loss",
     "rms_norm",
     "smooth_l1_loss",
+    "soft_cross_entropy",
     "sparsemax",
+    "token_statistics",
 ]
 
 

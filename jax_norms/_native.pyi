@@ -6,6 +6,10 @@ architectures: str
 cuda_version: int
 """The version of the CUDA runtime inside the module: 1000 * major + 10 * minor."""
 
+linear_tile_classes: int
+offset_bits: int
+"""As in `cuda/ops/linear_softmax/problem.h`."""
+
 class Device:
     """What a plan may know about a GPU. `cuda/runtime/device.h` explains each fact."""
 
@@ -15,6 +19,7 @@ class Device:
     resident_shared_bytes: int
     shared_bytes: int
     max_cluster: int
+    wgmma: bool
 
 class Launch:
     kernel: str
@@ -58,7 +63,7 @@ def described_devices() -> dict[str, Device]:
     """One GPU of each generation, such as "sm_80", and a slice of one."""
 
 def query_device(ordinal: int, /) -> Device:
-    """A local GPU. No other gets a context."""
+    """A local GPU, or what `override_plans` put in its place. No other gets a context."""
 
 def probe_driver() -> tuple[str, str] | None:
     """The name and description of the CUDA error that keeps the runtime from starting, if any."""

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import functools
 import os
 
@@ -9,7 +10,7 @@ import jax
 import pytest
 from devices import on_cpu
 
-from jax_norms._src.core import extension, kernel, lowering
+from jax_norms._src.core import extension, kernel, lowering, plans
 from jax_norms._src.diagnosis import why_kernels_cannot_run
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -141,3 +142,24 @@ def override_plans(native, _stand_in_device):
     override = functools.partial(native.override_plans, device=_stand_in_device)
     yield override
     override()
+
+
+@pytest.fixture
+def tensor_cores(request, override_plans, monkeypatch):
+    """Makes linear_cross_entropy take the tensor-core kernel, or off CUDA its reference."""
+    if not request.node.get_closest_marker("gpu"):
+        elsewhere, hopper = lowering._function_elsewhere, plans.described_devices()["sm_90"]
+
+        def as_on_hopper(site, call):
+            if call.kernel.for_device:
+                options = call.kernel.for_device(call.options, hopper)
+                call = dataclasses.replace(call, options=options)
+            return elsewhere(site, call)
+
+        monkeypatch.setattr(lowering, "_function_elsewhere", as_on_hopper)
+    elif not plans.local_device().wgmma:
+        pytest.skip("needs Hopper")
+    override_plans(forward="tensor_cores")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -9,6 +9,19 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Waits for the end of the phase with this parity, on Hopper or later.
+__device__ __forceinline__ void await_barrier(uint32_t barrier, uint32_t parity) {
+  uint32_t arrived;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(arrived)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!arrived);
+}
+
 // Lets the blocks of a cluster write into each other's shared memory. The cluster's own barrier
 // would do, but it also waits for every outstanding store to global memory.
 class ClusterMailbox {
@@ -61,15 +74,7 @@ class ClusterMailbox {
                    "r"(bytes)
                    : "memory");
     }
-    uint32_t arrived;
-    do {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-          "  selp.u32 %0, 1, 0, p; }"
-          : "=r"(arrived)
-          : "r"(barrier), "r"(round >> 1 & 1)
-          : "memory");
-    } while (!arrived);
+    await_barrier(barrier, round >> 1 & 1);
 #endif
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <numbers>
 
 namespace jax_norms {
 
@@ -12,11 +13,27 @@ constexpr Real kLowest = std::numeric_limits<Real>::lowest();
 template <typename Real>
 constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
 
-__device__ inline float fast_exp(float x) {
+template <typename Real>
+constexpr Real kLog2E = std::numbers::log2e_v<Real>;
+template <typename Real>
+constexpr Real kLn2 = std::numbers::ln2_v<Real>;
+
+__device__ inline float fast_exp2(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+__device__ inline double fast_exp2(double x) { return exp2(x); }
+
+// Near 1 its error is absolute: 2^-22.
+__device__ inline float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+__device__ inline double fast_log2(double x) { return log2(x); }
+
+__device__ inline float fast_exp(float x) { return fast_exp2(x * kLog2E<float>); }
 __device__ inline double fast_exp(double x) { return exp(x); }
 
 __device__ inline float fast_reciprocal(float x) {
@@ -38,9 +55,7 @@ __device__ inline double log1p_unit(double x) { return log1p(x); }
 
 // The same for any x. Above 1, rounding the sum costs no digits.
 __device__ inline float fast_log1p(float x) {
-  float binary_log;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(binary_log) : "f"(1 + x));
-  const float near_zero = log1p_unit(x), elsewhere = binary_log * 0.6931471805599453f;
+  const float near_zero = log1p_unit(x), elsewhere = fast_log2(1 + x) * kLn2<float>;
   // As bits, negative numbers and NaN are above 1 too.
   return __float_as_uint(x) <= __float_as_uint(1) ? near_zero : elsewhere;
 }
@@ -50,6 +65,10 @@ template <typename Real>
 __device__ Real sigmoid(Real x) {
   return fast_reciprocal(1 + fast_exp(-x));
 }
+
+// The compiler does not fuse it with a later subtraction, so a value less itself stays 0.
+__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // The quotient of finite numbers, exact where it can be, without the cost of a full division.
 template <typename Real>

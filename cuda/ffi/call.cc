@@ -48,8 +48,8 @@ Parameter Buffer::parameter(int64_t segments, int64_t width, DType compute) cons
   return {exactly({shared ? 1 : segments, width}, compute), shared ? 0 : width};
 }
 
-const int32_t* Buffer::int32s(const Dims& dims) const {
-  return static_cast<const int32_t*>(checked_data(dims, DataType::S32));
+int32_t* Buffer::int32s(const Dims& dims) const {
+  return static_cast<int32_t*>(checked_data(dims, DataType::S32));
 }
 
 const uint8_t* Buffer::bools(const Dims& dims) const {

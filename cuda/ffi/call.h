@@ -47,7 +47,7 @@ class Buffer {
   Array computed_in(const Dims& dims, DType compute) const;
   // [segments, width], or [1, width] for all segments.
   Parameter parameter(int64_t segments, int64_t width, DType compute) const;
-  const int32_t* int32s(const Dims& dims) const;
+  int32_t* int32s(const Dims& dims) const;
   const uint8_t* bools(const Dims& dims) const;
 
  private:
@@ -76,18 +76,24 @@ class Call {
   Buffer operand(const char* name) { return take(operands, operands_taken_, "operand", name); }
   Buffer result(const char* name) { return take(results, results_taken_, "result", name); }
 
+  bool has_operand() const { return operands_taken_ < operands.size(); }
+
+  // It is a feature of the call unless it has its `usual` value.
   template <typename T>
-  T option(const char* name) {
+  T option(const char* name, T usual = {}) {
     const auto found = options.find(name);
     const T* value = found == options.end() ? nullptr : std::get_if<T>(&found->second);
     if (!value)
       throw std::invalid_argument(std::string(name) + " is missing or has the wrong type");
-    if (*value != 0) planner.features.push_back(name);
+    if (*value != usual) planner.features.push_back(name);
     return *value;
   }
 
-  // An option that is false if it is left out.
-  bool flag(const char* name) { return options.contains(name) && option<bool>(name); }
+  // An option that may be left out.
+  template <typename T>
+  T option_or(const char* name, T usual) {
+    return options.contains(name) ? option(name, usual) : usual;
+  }
 
   // Takes the scratch memory, and throws if any other buffer was not taken. Every family of the op
   // must handle the `common` features. A handler may add a feature of its own.

@@ -68,8 +68,10 @@ ffi::Ffi* bind_execute(const Target& target) {
       const Overrides overrides = current_overrides();
       Plan plan = target.plan(to_call(operands, results, options),
                               overrides.device.value_or(current_device()), overrides);
-      for (Launch& launch : plan.launches)
+      for (Launch& launch : plan.launches) {
+        for (TensorMap* map : launch.tensor_maps) encode(*map);
         launch_kernel(launch.kernel, launch, launch.arguments.data(), stream);
+      }
     });
   };
   return ffi::Ffi::Bind()

@@ -37,7 +37,7 @@ xla::ffi::Ffi* bind_execute(const Target& target);
 
 // Exported programs hold a target's name, buffers, options and scratch size. Needing more scratch,
 // or changing any of the rest, takes a new version in the name, and the old name must keep working.
-// A new `Call::flag` does not.
+// An option or a last operand that may be left out does not.
 template <Plan (*kHandler)(Call&)>
 struct Register {
   explicit Register(const char* name, ScratchSizer sizer = nullptr) {

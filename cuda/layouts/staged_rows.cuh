@@ -90,6 +90,33 @@ class StagedRow : public Pipeline<StagedRow<F>> {
     }
   }
 
+  __device__ uint32_t column_of(const Batch& batch, uint32_t index) const {
+    return batch.position + index / F::kChunk * spacing() + index % F::kChunk - phase_;
+  }
+
+  // Whether the batch may have values of the row from `column` on.
+  __device__ bool reaches(const Batch& batch, uint32_t column) const {
+    return column < static_cast<uint32_t>(layout_.width) &&
+           batch.position + batch_span() > column + phase_;
+  }
+
+  // The batch's run, were the row to end at `column`.
+  __device__ __forceinline__ Run before(const Batch& batch, uint32_t column) const {
+    Run run = batch.run;
+#pragma unroll
+    for (int c = 0; c < kBatchChunks; ++c) {
+      const uint32_t start = batch.position + c * spacing(), end = max(column + phase_, start);
+      const uint32_t beyond = F::kWholeChunk << min(end - start, F::kChunk) & F::kWholeChunk;
+      run.mask &= ~(beyond << c * F::kChunk);
+    }
+    return run;
+  }
+
+  // As in the mask of the batch's run, or 0.
+  __device__ __forceinline__ uint32_t bit_of(const Batch& batch, uint32_t column) const {
+    return before(batch, column + 1).mask ^ before(batch, column).mask;
+  }
+
   const ThreadPlace place;
   const int64_t row;
   const bool exists;  // The last block may have room for more rows.

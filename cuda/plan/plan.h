@@ -10,13 +10,15 @@
 #include "ffi/scratch.h"
 #include "plan/overrides.h"
 #include "runtime/device.h"
+#include "runtime/tensor_map.h"
 
 namespace jax_norms {
 
 struct Launch : LaunchShape {
   const void* kernel;
   std::vector<void*> arguments;
-  std::shared_ptr<void> storage;  // Of the arguments.
+  std::vector<TensorMap*> tensor_maps;  // Those among the arguments.
+  std::shared_ptr<void> storage;        // Of the arguments.
 };
 
 struct Plan {
@@ -32,7 +34,8 @@ using Refusal = const char*;
 constexpr Refusal kPlanned = nullptr;
 
 // Names of a call's features, with spaces between them. A call has a feature for each buffer that
-// is present and each option that is not 0, and perhaps `segments`, `float64` or `mixed_dtypes`.
+// is present and each option with an unusual value, and perhaps `segments`, `float64` or
+// `mixed_dtypes`.
 using Features = std::string_view;
 
 class Planner;
@@ -63,9 +66,13 @@ class Planner {
               const std::type_identity_t<Arguments>&... arguments) {
     require(shape.blocks < int64_t{1} << 31, "the input needs more than 2^31 - 1 blocks");
     const auto copies = std::make_shared<std::tuple<Arguments...>>(arguments...);
-    const auto addresses = [](auto&... copy) { return std::vector<void*>{&copy...}; };
-    launches.push_back(
-        {shape, reinterpret_cast<const void*>(kernel), std::apply(addresses, *copies), copies});
+    Launch& launch = launches.emplace_back(Launch{shape, reinterpret_cast<const void*>(kernel)});
+    launch.storage = copies;
+    const auto add = [&]<typename T>(T& copy) {
+      launch.arguments.push_back(&copy);
+      if constexpr (std::is_same_v<T, TensorMap>) launch.tensor_maps.push_back(&copy);
+    };
+    std::apply([&](auto&... copy) { (add(copy), ...); }, *copies);
   }
 
   // Adds the family's launches, or else says why it cannot run and leaves all as it was.

@@ -238,6 +238,29 @@ Plan select(const CrossEntropyTotal& loss, Planner& planner) {
   return unless_xla(plan, loss);
 }
 
+Plan select(const TokenStatistics& problem, Planner& planner) {
+  return planner.first_of<TokenStatistics>(
+      problem, {{token_statistics::kStagedRows, true, "it takes any row in one read"}});
+}
+
+Plan select(const TokenGradient& problem, Planner& planner) {
+  return planner.first_of<TokenGradient>(
+      problem, {{token_statistics::kStagedRowsGradient, true, "it takes any row in one read"}});
+}
+
+Plan select(const Divergence& problem, Planner& planner) {
+  return planner.first_of<Divergence>(
+      problem, {{divergence::kStagedRows, true, "it takes any pair of rows"}});
+}
+
+Plan select(const LinearSoftmax& problem, Planner& planner) {
+  const Plan plan = planner.first_of<LinearSoftmax>(
+      problem, {{linear_softmax::kTensorCores, true,
+                 "the softmax goes into the product's epilogue, so no pass reads the logits"}});
+  return unless_xla(plan, !planner.forced && problem.rows * problem.classes < 1 << 24,
+                    "a pass over so few logits costs less than our extra launches");
+}
+
 Plan select(const Pointwise& loss, Planner& planner) {
   const Plan plan = planner.first_of<Pointwise>(
       loss, {{pointwise::kElementwise, true, "it takes any shape in one pass"}});

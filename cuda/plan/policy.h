@@ -3,9 +3,12 @@
 
 #include "ops/channel_norm/problem.h"
 #include "ops/cross_entropy/problem.h"
+#include "ops/divergence/problem.h"
+#include "ops/linear_softmax/problem.h"
 #include "ops/pointwise/problem.h"
 #include "ops/row_norm/problem.h"
 #include "ops/sparsemax/problem.h"
+#include "ops/token_statistics/problem.h"
 
 namespace jax_norms {
 
@@ -15,6 +18,10 @@ Plan select(const ChannelNormForward& norm, Planner& planner);
 Plan select(const ChannelNormBackward& norm, Planner& planner);
 Plan select(const CrossEntropy& loss, Planner& planner);
 Plan select(const CrossEntropyTotal& loss, Planner& planner);
+Plan select(const TokenStatistics& problem, Planner& planner);
+Plan select(const TokenGradient& problem, Planner& planner);
+Plan select(const Divergence& problem, Planner& planner);
+Plan select(const LinearSoftmax& problem, Planner& planner);
 Plan select(const Pointwise& loss, Planner& planner);
 Plan select(const Sparsemax& problem, Planner& planner);
 

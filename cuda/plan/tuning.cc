@@ -514,24 +514,27 @@ StagedRows staged_rows(int64_t rows, int64_t width, StagedNeeds needs, int batch
 
 }  // namespace
 
-StagedRows staged_rows(const CrossEntropy& loss, const Planner& planner) {
-  const StagedNeeds needs = {planner.dtypes.chunk(), 1, loss.forward,
-                             loss.forward && loss.d_logits};
-  const int64_t row_batches = ceil_div(loss.classes, needs.chunk * kBatchChunks);
+StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Planner& planner) {
+  const StagedNeeds needs = {planner.dtypes.chunk(), passes.arrays, passes.measures,
+                             passes.revisits && planner.knobs.variant != 2};
+  const int64_t row_batches = ceil_div(logits.classes, needs.chunk * kBatchChunks);
   int batches = 2, max_block = 128;
-  if (needs.revisits) {
+  if (passes.revisits && passes.arrays > 1) {
+    batches = 3;
+    max_block = row_batches <= 3 * 128 * kMaxCluster ? 128 : 224;
+  } else if (passes.revisits) {
     // Small blocks overlap their phases best, as long as a cluster of them holds the row.
     max_block = row_batches <= 2 * 128 * kMaxCluster   ? 128
                 : row_batches <= 4 * 256 * kMaxCluster ? 256
                                                        : 512;
     batches = max_block == 256 ? 4 : 2;
-  } else if (loss.forward) {
+  } else if (passes.measures) {
     // Up to 128 threads for a row measured fastest, unless they leave a second wave half empty.
-    const int threads = loss.rows < 16 * planner.device.multiprocessors ? 256 : 128;
+    const int threads = logits.rows < 16 * planner.device.multiprocessors ? 256 : 128;
     batches = std::clamp<int64_t>(ceil_div(row_batches, threads), 2, 32);
     max_block = 256;
   }
-  return staged_rows(loss.rows, loss.classes, needs, batches, max_block, planner);
+  return staged_rows(logits.rows, logits.classes, needs, batches, max_block, planner);
 }
 
 StagedRows staged_rows(const Sparsemax& problem, const Planner& planner) {
@@ -571,6 +574,16 @@ int class_batch(const CrossEntropy& loss, const Planner& planner) {
 int total_iterations(const CrossEntropy& loss, int64_t tiles, const Planner& planner) {
   const int fewest = loss.classes <= cross_entropy::kShortBatch && tiles >= 1 << 11 ? 3 : 1;
   return planner.knobs.iterations.value_or(std::max<int64_t>(ceil_div(tiles, 1 << 13), fewest));
+}
+
+// Tensor-core tiles.
+
+int64_t tile_rows_together(const LinearSoftmax& problem, const Planner& planner) {
+  // They are read again for each tile of classes, so they should stay in the L2 cache.
+  constexpr int64_t kCachedBytes = 16 << 20;
+  const int64_t tiles = ceil_div(problem.rows, kLinearTileRows);
+  const int64_t most = std::max<int64_t>(kCachedBytes / (kLinearTileRows * problem.width * 2), 1);
+  return ceil_div(tiles, ceil_div(tiles, planner.knobs.batches.value_or(most)));
 }
 
 }  // namespace jax_norms::tuning

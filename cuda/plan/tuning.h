@@ -45,7 +45,12 @@ Tiling streamed_tiles(MatricesShape shape, TileNeeds needs, Phases phases, int64
 // `sums` has scratch memory for.
 int64_t join_rows(ChannelNorm& norm, bool sums);
 
-StagedRows staged_rows(const CrossEntropy& loss, const Planner& planner);
+struct SoftmaxPasses {
+  int arrays = 1;
+  bool measures = false;  // Whether one sums over the row.
+  bool revisits = false;  // Whether there are several.
+};
+StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Planner& planner);
 StagedRows staged_rows(const Sparsemax& problem, const Planner& planner);
 
 struct SplitColumns {
@@ -55,5 +60,8 @@ struct SplitColumns {
 SplitColumns split_columns(const CrossEntropy& loss, const Planner& planner);
 int class_batch(const CrossEntropy& loss, const Planner& planner);
 int total_iterations(const CrossEntropy& loss, int64_t tiles, const Planner& planner);
+
+// Tiles of rows that meet every tile of classes before later ones start.
+int64_t tile_rows_together(const LinearSoftmax& problem, const Planner& planner);
 
 }  // namespace jax_norms::tuning

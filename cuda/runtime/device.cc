@@ -20,7 +20,8 @@ std::pair<std::string, Device> describe(const char* name, int multiprocessors, i
                    .shared_bytes = (block_kibibytes << 10) - kStaticSharedBytes,
                    .max_cluster = std::clamp(gpc, 1, kMaxCluster),
                    .bytes_per_nanosecond = bytes_per_nanosecond,
-                   .cooperative = true};
+                   .cooperative = true,
+                   .wgmma = std::string_view(name).starts_with("sm_90")};
   for (int each = 1; each <= kMaxClusteredBlocks; ++each) {
     for (int size = 2; size <= device.max_cluster; ++size)
       device.resident_clusters[each][size] = multiprocessors / gpc * (gpc * each / size);

@@ -20,6 +20,7 @@ struct Device {
   int max_cluster;           // 1 where the GPU, or the code compiled for it, has no clusters.
   int bytes_per_nanosecond;  // The memory's peak rate, or 0 if the driver does not say.
   bool cooperative;          // Whether it can promise that a launch's blocks are all resident.
+  bool wgmma;                // Whether it runs code compiled for sm_90a, which only Hopper does.
   // A cluster must lie within one GPC, so some multiprocessors go unused. This has the clusters
   // that run at once, by the blocks that fit a multiprocessor and by the cluster's size.
   int resident_clusters[kMaxClusteredBlocks + 1][kMaxCluster + 1];

@@ -12,7 +12,18 @@ namespace jax_norms {
 namespace {
 
 // Never launched: its attributes tell which code, if any, the driver chose for a GPU.
+constexpr int kWgmmaMark = 512;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWgmmaMark) probe_kernel() {}
+#else
 __global__ void probe_kernel() {}
+#endif
+
+cudaFuncAttributes chosen_code() {
+  cudaFuncAttributes code;
+  check_cuda(cudaFuncGetAttributes(&code, probe_kernel), "loading the kernels");
+  return code;
+}
 
 int attribute(cudaDeviceAttr which, int ordinal) {
   int value;
@@ -51,9 +62,7 @@ void load_kernels(int shared_bytes) {
 // The most blocks in a cluster, even if each needs a whole multiprocessor. A slice of a GPU, under
 // MIG or MPS, may have room for fewer than the GPU has.
 int query_max_cluster(int ordinal, int shared_bytes) {
-  cudaFuncAttributes code;
-  check_cuda(cudaFuncGetAttributes(&code, probe_kernel), "loading the kernels");
-  if (code.ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, ordinal)) return 1;
+  if (chosen_code().ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, ordinal)) return 1;
   cudaLaunchAttribute unused;
   const cudaLaunchConfig_t config = configure({kMaxCluster, kWarp, shared_bytes}, unused);
   int blocks;
@@ -101,6 +110,7 @@ Device prepare_device(int ordinal) {
       // Under MPS other processes hold multiprocessors, and the conditional nodes of CUDA graphs
       // refuse cooperative launches.
       .cooperative = attribute(cudaDevAttrCooperativeLaunch, ordinal) && !shared_by_mps,
+      .wgmma = chosen_code().maxThreadsPerBlock == kWgmmaMark,
   };
   query_resident_clusters(device);
   return device;

@@ -73,6 +73,7 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
     x, scale, bias = normal(4, 33, 264), normal(264), normal(264)
     labels, mask = random.integers(264, size=(4, 33)), normal(4, 33) > 0
     probabilities, targets = random.uniform(0.01, 0.99, (2, 4, 33, 264)).astype(np.float32)
+    layer, linear = (x, normal(264, 264) / 16), {"labels": labels, "precision": "highest"}
     return {
         "layer_norm": ((x, scale, bias), {}),
         "rms_norm": ((x, scale), {}),
@@ -80,10 +81,13 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
         "add_rms_norm": ((x, targets, scale), {}),
         "cross_entropy": ((x,), {"labels": labels}),
         "masked_cross_entropy": ((x,), {"labels": labels, "mask": mask}),
-        "linear_cross_entropy": (
-            (x, normal(264, 264) / 16),
-            {"labels": labels, "precision": "highest"},
-        ),
+        "linear_cross_entropy": (layer, linear),
+        "token_statistics": ((x,), {"labels": labels, "temperature": 0.8}),
+        "soft_cross_entropy": ((x, probabilities), {}),
+        "distillation_loss": ((x, targets), {"beta": 0.5, "temperature": 2.0}),
+        "linear_token_statistics": (layer, linear),
+        "linear_token_loss": (layer, linear),
+        "linear_distillation_loss": ((*layer, targets, layer[1].T), {"precision": "highest"}),
         "channel_norm": ((x, normal(33), normal(33)), {"activation": "relu"}),
         "group_norm": ((x, scale, bias), {"num_groups": 8, "activation": "silu"}),
         "instance_norm": ((x, normal(33), normal(33)), {"channel_axis": 1}),
@@ -98,15 +102,22 @@ def _examples() -> dict[str, tuple[tuple[np.ndarray, ...], dict[str, Any]]]:
     }
 
 
+def _policy_loss(statistics: jax_norms.TokenStatistics) -> jax.Array:
+    assert statistics.log_prob is not None
+    return -statistics.log_prob - statistics.entropy / 8
+
+
 def _largest_error(
     op: Callable[..., Any], arguments: Sequence[np.ndarray], implementation: Implementation
 ) -> float:
     """The largest relative difference from the reference, in the results and the gradients."""
 
     def run(implementation: Implementation, *arguments: Any) -> list[jax.Array]:
-        results, pull_back = jax.vjp(
-            functools.partial(op, implementation=implementation), *arguments
-        )
+        def floating(*arguments: Any) -> list[jax.Array]:
+            results = jax.tree.leaves(op(*arguments, implementation=implementation))
+            return [result.astype(jnp.float32) for result in results]
+
+        results, pull_back = jax.vjp(floating, *arguments)
         return jax.tree.leaves((results, pull_back(jax.tree.map(jnp.cos, results))))
 
     ours, theirs = (jax.jit(run, static_argnums=0)(i, *arguments) for i in (implementation, "xla"))
@@ -127,7 +138,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"\nValues and gradients {'through XLA' if problem else 'from the kernels'}:")
     failed = bool(problem) and (require_gpu or bool(extension.cuda_devices()))
     for name, (arguments, options) in _examples().items():
-        op = functools.partial(getattr(jax_norms, name), **options)
+        leading = [_policy_loss] if name == "linear_token_loss" else []
+        op = functools.partial(getattr(jax_norms, name), *leading, **options)
         try:
             error = _largest_error(op, arguments, None if problem else "cuda")
             outcome = f"{'ok' if error <= _TOLERANCE else 'FAILED'} (error {error:.1e})"

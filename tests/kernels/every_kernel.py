@@ -30,18 +30,21 @@ from direct_calls import (
     batch_norm,
     column_norm,
     cross_entropy,
+    divergence,
     force,
     forward_only,
     group_norm,
     layer_norm,
+    linear_softmax,
     make_input,
     named,
     pointwise,
     rms_norm,
     sparsemax,
+    token_statistics,
 )
 
-from jax_norms._src.core import extension
+from jax_norms._src.core import extension, plans
 from jax_norms._src.diagnosis import why_kernels_cannot_run
 
 FINISHED = "Every kernel has run."
@@ -144,9 +147,27 @@ SCENARIOS = [
         cross_entropy(BF16, 37, 21) + sparsemax(BF16, 37, 21),
     ),
     Scenario(
+        "statistics and divergences",
+        {"clusters": staged(), "blocks with rings": staged(stages=2) | NO_CLUSTERS},
+        *(token_statistics(f, 3, 4501) for f in UNMIXED),
+        *(divergence(f, 3, 4501) for f in FORMATS),
+        *(divergence(BF16, 3, 4504, beta, padded=True) for beta in (None, 0.5, 1.0)),
+        *(divergence(BF16, 3, 4501, 0.5, passes_given=given) for given in (1, 2)),
+        token_statistics(BF16, 37, 21, 256, padded=True) + divergence(BF16, 37, 21, 0.5),
+        cross_entropy(BF16, 5, 4501, padded=True),
+    ),
+    Scenario(
+        "tensor cores",
+        {"with a second tile for some clusters": force("tensor_cores")},
+        linear_softmax(300, 328, 8712) + linear_softmax(5, 8, 8, stores=False),
+        linear_softmax(37, 72, 520, temperature=0.01, padded=True),
+        linear_softmax(137, 72, 520, temperature=0.01),  # Some rows are computed again.
+    ),
+    Scenario(
         "long staged rows",
         {"read twice": staged(batches=2, stages=1) | NO_CLUSTERS},
         forward_only(cross_entropy(F32, 2, 60001)) + sparsemax(F32, 2, 60001),
+        divergence(F32, 2, 60001, 0.5),
         # These threads take one batch each until they fill the GPU.
         backward_only(cross_entropy(F32, 3, 400003)),
     ),
@@ -275,10 +296,12 @@ def run_all(run):
     # A CUDA graph would replay the launches of an earlier plan.
     no_graphs = {"xla_gpu_enable_command_buffer": ""}
     with jax.enable_x64(True), ThreadPoolExecutor(4) as pool:
-        lowered = (jax.jit(scenario).lower(*scenario.buffers) for scenario in SCENARIOS)
+        hopper = plans.local_device().wgmma
+        scenarios = [one for one in SCENARIOS if hopper or one.name != "tensor cores"]
+        lowered = (jax.jit(scenario).lower(*scenario.buffers) for scenario in scenarios)
         programs = list(pool.map(lambda program: program.compile(no_graphs), lowered))
         try:
-            for scenario, program in zip(SCENARIOS, programs, strict=True):
+            for scenario, program in zip(scenarios, programs, strict=True):
                 inputs = jax.device_put([make_input(buffer) for buffer in scenario.buffers])
                 for name, plan in scenario.plans.items():
                     extension.native.override_plans(**plan)

@@ -9,6 +9,8 @@ import sanitize
 from checks import launched_kernels
 from every_kernel import FINISHED, SCENARIOS, run_all
 
+from jax_norms._src.core import plans
+
 
 def kernels_in(module):
     """The mangled names of the kernels in a stripped build, but for the one never launched."""
@@ -28,9 +30,11 @@ def test_the_plans_have_every_kernel(native, override_plans):
 
 @pytest.mark.gpu
 def test_every_kernel_is_launched(native):
-    launched = set()
+    launched, expected = set(), kernels_in(native)
+    if not plans.local_device().wgmma:
+        expected = {name for name in expected if "linear_softmax" not in name}
     run_all(lambda label, program, inputs: launched.update(launched_kernels(program, *inputs)))
-    assert launched == kernels_in(native)
+    assert launched == expected
 
 
 def test_every_target_is_called(native):

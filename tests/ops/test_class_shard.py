@@ -18,8 +18,9 @@ from loss_checks import check_random_cross_entropy, random_labels
 import jax_norms
 from jax_norms._src.core import lowering, primitive
 from jax_norms._src.core.frame import ROWS, Frame
-from jax_norms._src.losses import class_shard
-from jax_norms._src.losses.softmax import CLASSES, LossOptions
+from jax_norms._src.losses import cross_entropy_shards
+from jax_norms._src.losses.cross_entropy_rows import LossOptions
+from jax_norms._src.losses.softmax import CLASSES
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -154,7 +155,7 @@ def test_the_references_do_what_the_kernels_do(options, family, override_plans):
     override_plans(**force(family))
     # What a shard reports for a row with +inf is left open: merging it gives NaN either way.
     logits, labels, mask = (x[:-2] for x in awkward_rows())
-    options = LossOptions(8, **{"label_smoothing": 0.0, "z_loss": 0.0, "softcap": None} | options)
+    options = LossOptions(8, **options)
     part = {"logits": logits[:, 4:6], "labels": labels[:, None] - 4, "selected": mask[:, None]}
     per_row = np.ones_like(logits[:, :1])
     merged = {"d_loss": per_row / 2, "peak": np.maximum(np.nanmax(logits, 1, keepdims=True), 5)}
@@ -167,7 +168,7 @@ def test_the_references_do_what_the_kernels_do(options, family, override_plans):
         frame = Frame((ROWS, CLASSES))
         return [
             primitive.bind(kernel, frame, options, implementation, part | merged, kernel.results)
-            for kernel in (class_shard.MEASURE, class_shard.GRADIENT)
+            for kernel in (cross_entropy_shards.MEASURE, cross_entropy_shards.GRADIENT)
         ]
 
     with on_cpu():

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import reference
 from checks import assert_close, lowered_for_cuda, normal, value_and_vjp, wide
-from loss_checks import check_linear_cross_entropy, random_labels
+from devices import on_cpu
+from loss_checks import random_labels, random_mask
+from softmax_checks import Layer, check_hard_labels
 from tables import kernels_only, quickly
 
 import jax_norms
-from jax_norms._src.losses import linear_cross_entropy_kernels
+from jax_norms._src.output_layer import chunks, launch
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -18,9 +20,8 @@ from jax_norms._src.losses import linear_cross_entropy_kernels
 @quickly
 def test_matches_reference(chunk_size, reduction, dtype, implementation):
     options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0}
-    check_linear_cross_entropy(
-        (3, 7, 16), 101, dtype, implementation, reduction, chunk_size, **options
-    )
+    layer = Layer((3, 7, 16), 101, dtype, random_mask((3, 7)), 99, chunk_size=chunk_size)
+    check_hard_labels(layer, implementation, reduction, temperature=0.7, **options)
 
 
 @pytest.mark.parametrize(
@@ -28,8 +29,8 @@ def test_matches_reference(chunk_size, reduction, dtype, implementation):
 )
 @quickly
 def test_one_chunk_holds_every_token(chunk_size, reduction, implementation):
-    dtype = jnp.dtype("bfloat16")
-    check_linear_cross_entropy((3, 7, 16), 101, dtype, implementation, reduction, chunk_size)
+    layer = Layer((3, 7, 16), 1031, jnp.bfloat16, random_mask((3, 7)), chunk_size=chunk_size)
+    check_hard_labels(layer, implementation, reduction)
 
 
 @quickly
@@ -88,12 +89,107 @@ def test_never_holds_all_the_logits(implementation):
     assert compiled.memory_analysis().temp_size_in_bytes < tokens * classes * 4 / 8
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.fixture(params=[False, True], ids=["loop", "last apart"])
+def either_schedule(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(chunks, "_LARGE_PRODUCT", 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("chunk_size", [14, 8])
 @quickly
-def test_a_first_chunk_ahead_of_the_loop(reduction, through_primitives, monkeypatch):
-    monkeypatch.setattr(linear_cross_entropy_kernels, "_LARGE_KERNEL", 1)
-    dtype = jnp.dtype("bfloat16")
-    check_linear_cross_entropy((3, 9, 16), 103, dtype, through_primitives, reduction, 8)
+def test_chunks_without_a_mask(chunk_size, through_primitives, either_schedule):
+    check_hard_labels(Layer((27, 16), 103, jnp.bfloat16, chunk_size=chunk_size), through_primitives)
+
+
+@pytest.mark.parametrize("how", ["mask", "weights", "cotangent"])
+@quickly
+def test_one_program_visits_only_the_tokens_that_count(
+    how, through_primitives, either_schedule, monkeypatch
+):
+    visited, logits_of = [], launch._logits
+
+    def counting(*arguments):
+        logits = logits_of(*arguments)
+        jax.debug.callback(lambda _: visited.append(len(logits)), logits[0, 0])
+        return logits
+
+    monkeypatch.setattr(launch, "_logits", counting)
+    layer = Layer((30, 16), 103, np.float32, bias=False)
+    labels, loss = (
+        random_labels(30, 103),
+        functools.partial(
+            jax_norms.linear_cross_entropy,
+            chunk_size=8,
+            precision="highest",
+            implementation=through_primitives,
+        ),
+    )
+
+    def total(hidden, kernel, chosen):
+        if how == "cotangent":
+            return jnp.sum(chosen * loss(hidden, kernel, labels, reduction="none"))
+        return loss(hidden, kernel, labels, reduction="sum", **{how: chosen})
+
+    ranks = np.random.default_rng(0).permutation(30)
+    step = jax.jit(jax.grad(total, (0, 1))).lower(*layer.arguments, np.float32(ranks)).compile()
+    for count in 0, 1, 7, 8, 9, 30:
+        visited.clear()
+        gradients = jax.device_get(step(*layer.arguments, np.float32(ranks < count)))
+        jax.effects_barrier()
+        layer.check_gradients(
+            gradients, reference.cross_entropy(layer.logits, labels, ranks < count)[1]
+        )
+        assert count <= sum(visited) <= max(-(-count // 8) * 8, 2)
+
+
+def mean_over_examples(mapping, loss):
+    def mean(hidden, kernel, labels):
+        return mapping(lambda example: loss(example[0], kernel, example[1]))(
+            (hidden, labels)
+        ).mean()
+
+    return jax.value_and_grad(mean, (0, 1))
+
+
+MAPPINGS = {"vmap": jax.vmap, "map": lambda function: functools.partial(jax.lax.map, function)}
+
+
+@pytest.mark.parametrize("mapping", MAPPINGS.values(), ids=MAPPINGS)
+def test_examples_take_less_memory_than_their_logits(mapping, through_primitives):
+    shapes = [((32, 512, 2048), np.float32), ((2048, 65536), np.float32), ((32, 512), np.int32)]
+    loss = functools.partial(jax_norms.linear_cross_entropy, implementation=through_primitives)
+    step = jax.jit(mean_over_examples(mapping, loss))
+    compiled = step.lower(*(jax.ShapeDtypeStruct(*pair) for pair in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 32 * 512 * 65536 * 4
+
+
+@pytest.mark.parametrize("weights", [[1, 1, 1], [3, 0, -1]], ids=["alike", "different"])
+@quickly
+def test_examples_may_have_any_cotangents(weights, through_primitives):
+    layer, labels = Layer((3, 20, 8), 11, np.float32, bias=False), random_labels((3, 20), 11)
+    options = {"reduction": "sum", "precision": "highest", "implementation": through_primitives}
+    loss = jax.vmap(functools.partial(jax_norms.linear_cross_entropy, **options), (0, None, 0))
+    _, gradients = value_and_vjp(lambda *x: loss(*x, labels), layer.arguments, np.float32(weights))
+    d_logits = reference.cross_entropy(layer.logits, labels)[1]
+    layer.check_gradients(gradients, d_logits * np.reshape(weights, (3, 1, 1)))
+
+
+def test_few_tokens_still_cost_three_products():
+    with on_cpu():
+        compiled = jax.jit(gradient_of()).lower(normal((24, 64)), normal((64, 80))).compile()
+    assert 2.9 < compiled.cost_analysis()["flops"] / (2 * 24 * 64 * 80) < 3.9
+
+
+def test_a_replaced_product_is_refused(monkeypatch):
+    product = jax.lax.dot_general
+    monkeypatch.setattr(
+        jax.lax, "dot_general", lambda x, y, *a, **k: product(x, y.round(), *a, **k)
+    )
+    with pytest.raises(RuntimeError, match=r"linear_cross_entropy: something replaces .* Qwix"):
+        jax.jit(gradient_of())(normal((4, 8)), normal((8, 16)))
 
 
 def test_the_chunks_of_a_large_layer_take_turns(through_primitives):

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from loss_checks import (
     POINTWISE_LOSSES,
     check_cross_entropy,
-    check_linear_cross_entropy,
     check_pointwise,
     check_sparsemax,
     random_labels,
@@ -32,6 +31,16 @@ from norm_checks import (
     check_group_norm,
     check_norm,
     norm_parameters,
+)
+from softmax_checks import (
+    Layer,
+    Logits,
+    check_distillation,
+    check_hard_labels,
+    check_soft_cross_entropy,
+    check_token_loss,
+    check_token_statistics,
+    probabilities_for,
 )
 
 EXAMPLES = int(os.environ.get("JAX_NORMS_EXAMPLES", 0))
@@ -157,12 +166,13 @@ def batch_norm(inference, draw, implementation):
     check_batch_norm(x, implementation, axis, parameters, **options)
 
 
+def softmax_options(draw):
+    return draw.options(softcap=[None, None, 15.0], temperature=[1.0, 1.0, 0.7, 2.0])
+
+
 def loss_options(draw):
-    return draw.options(
-        reduction=["mean", "none", "sum"],
-        label_smoothing=[0.0, 0.0, 0.1, 1.0],
-        z_loss=[0.0, 1e-3],
-        softcap=[None, None, 15.0],
+    return softmax_options(draw) | draw.options(
+        reduction=["mean", "none", "sum"], label_smoothing=[0.0, 0.0, 0.1, 1.0], z_loss=[0.0, 1e-3]
     )
 
 
@@ -179,17 +189,56 @@ def cross_entropy(axes, draw, implementation):
     if draw.choice("weights", [False, True]):
         options["weights"] = np.abs(normal(rows, seed=5))
     logits = normal(tuple(shape), *draw.dtypes(1), deviation=3)
-    labels = random_labels(rows, shape[axis])
+    options["num_classes"] = draw.choice("num_classes", [None, None, shape[axis] * 7 // 8 + 1])
+    labels = random_labels(rows, options["num_classes"] or shape[axis])
     check_cross_entropy(logits, labels, implementation, axis=axis, **options)
 
 
+def sources(draw, linear, count=1):
+    """The logits of `count` models, or their output layers."""
+    rows, classes = draw.shape(2, -1)
+    classes = max(classes, 2)  # Or every loss is 0.
+    if linear:
+        # Beyond these, XLA's products lose more than the tolerance, and a float16 mean underflows.
+        rows, classes = 4 + rows % 300, 2 + classes % 2000
+    mask = random_mask((rows,)) if draw.choice("mask", [True, False]) else None
+    shared = {"mask": mask} | draw.options(num_classes=[None, classes * 7 // 8 + 1])
+    # A float64 gradient of float32 arithmetic would not have the digits to match.
+    dtypes = enumerate(draw.dtypes(count, ["float64"] if jax.config.jax_enable_x64 else NARROW))
+    if not linear:
+        return [Logits((rows, classes), dtype, seed=seed, **shared) for seed, dtype in dtypes]
+    shared |= draw.options(chunk_size=[None, rows // 3 + 1, rows + 1], bias=[True, False])
+    return [
+        Layer((rows, draw.choice("width", [16, 5, 32])), classes, dtype, seed=seed, **shared)
+        for seed, dtype in dtypes
+    ]
+
+
 def linear_cross_entropy(draw, implementation):
-    tokens, classes = draw.shape(2)
-    # Beyond these, XLA's products lose more than the tolerance, and a float16 mean underflows.
-    tokens, classes = 4 + tokens % 300, 2 + classes % 2000
-    shape = tokens, draw.choice("width", [16, 5, 32])
-    options = loss_options(draw) | draw.options(chunk_size=[None, tokens // 3 + 1, tokens + 1])
-    check_linear_cross_entropy(shape, classes, *draw.dtypes(1), implementation, **options)
+    check_hard_labels(*sources(draw, True), implementation, **loss_options(draw))
+
+
+def on_statistics(check, linear, draw, implementation):
+    options = softmax_options(draw) | draw.options(labels_per_row=[(), (1,), (5,)])
+    check(*sources(draw, linear), implementation, **options)
+
+
+def soft_cross_entropy(draw, implementation):
+    (source,) = sources(draw, False)
+    options = softmax_options(draw) | draw.options(reduction=["mean", "none", "sum"])
+    check_soft_cross_entropy(
+        source, probabilities_for(source, source.dtype), implementation, **options
+    )
+
+
+def distillation_loss(linear, draw, implementation):
+    options = softmax_options(draw) | draw.options(
+        reduction=["mean", "none", "sum"],
+        beta=[0.0, 0.5, 1.0, 0.1],
+        label_weight=[0.0, 0.0, 0.3, 1.0],
+        teacher_softcap=[None, 10.0],
+    )
+    check_distillation(*sources(draw, linear, 2), implementation, **options)
 
 
 def pointwise(name, draw, implementation):
@@ -221,6 +270,12 @@ PROPERTIES = {
     "cross_entropy": functools.partial(cross_entropy, [-1]),
     "cross_entropy-axis": functools.partial(cross_entropy, [-2, 0]),
     "linear_cross_entropy": linear_cross_entropy,
+    "token_statistics": functools.partial(on_statistics, check_token_statistics, False),
+    "linear_token_statistics": functools.partial(on_statistics, check_token_statistics, True),
+    "linear_token_loss": functools.partial(on_statistics, check_token_loss, True),
+    "soft_cross_entropy": soft_cross_entropy,
+    "distillation_loss": functools.partial(distillation_loss, False),
+    "linear_distillation_loss": functools.partial(distillation_loss, True),
     "sparsemax": sparsemax,
     **{name: functools.partial(pointwise, name) for name in POINTWISE_LOSSES},
 }

@@ -20,7 +20,8 @@ from jax_norms._src.core import lowering, plans
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.losses import class_shard
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY
-from jax_norms._src.losses.softmax import CLASSES, STATISTICS, LossOptions
+from jax_norms._src.losses.cross_entropy_rows import STATISTICS, LossOptions
+from jax_norms._src.losses.softmax import CLASSES
 
 pytestmark = [
     pytest.mark.usefixtures("native"),
@@ -179,7 +180,7 @@ def test_the_reference_runs_on_each_shard(case, mode, prefer_xla, monkeypatch, q
 
 
 def test_the_reference_saves_a_bad_label_as_the_backward_kernel_expects():
-    frame, options = Frame((ROWS, CLASSES)), LossOptions(4, 0.0, 0.0, None)
+    frame, options = Frame((ROWS, CLASSES)), LossOptions(4)
     operands = {"logits": normal((3, 4)), "labels": np.array([[1], [4], [-1]], np.int32)}
     saved = CROSS_ENTROPY.forward.reference(frame, options, **operands)
     operands |= {name: saved[name] for name in STATISTICS} | {"d_loss": np.ones((3, 1))}

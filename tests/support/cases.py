@@ -86,16 +86,57 @@ def _masked_cross_entropy(logits, labels, implementation):
     return jax_norms.masked_cross_entropy(logits, labels, mask, implementation=implementation)
 
 
+LINEAR_OPTIONS = {"ignore_index": 1, "chunk_size": 6, "precision": "highest"}
+
+
 def _linear_arguments(seed, rows, width):
     hidden, labels, _ = _class_arguments(seed, rows, width)
     return hidden, normal((width, width + 5), seed=seed, deviation=width**-0.5), labels
 
 
 def _linear_cross_entropy(hidden, kernel, labels, implementation):
-    options = {"bias": kernel[0], "ignore_index": 1, "chunk_size": 6, "precision": "highest"}
+    options = {"bias": kernel[0], **LINEAR_OPTIONS}
     return jax_norms.linear_cross_entropy(
         hidden, kernel, labels, implementation=implementation, **options
     )
+
+
+def _token_statistics(logits, labels, implementation):
+    options = {"mask": labels != 1, "temperature": 0.8}
+    several = jnp.stack([labels // 2, labels // 3], -1)
+    return jax_norms.token_statistics(logits, several, implementation=implementation, **options)[:3]
+
+
+def _teacher_arguments(seed, rows, width):
+    logits, labels, _ = _class_arguments(seed, rows, width)
+    return logits, normal(logits.shape, seed=seed + 7), labels
+
+
+def _distillation_loss(logits, teacher, labels, **options):
+    options |= {"labels": labels, "label_weight": 0.3, "ignore_index": 1, "temperature": 2.0}
+    return jax_norms.distillation_loss(logits, teacher, **options)
+
+
+def _soft_cross_entropy(logits, teacher, **options):
+    return jax_norms.soft_cross_entropy(logits, teacher**2 / 8, reduction="none", **options)
+
+
+def _linear_token_statistics(*arguments, **options):
+    return jax_norms.linear_token_statistics(*arguments, **LINEAR_OPTIONS, **options)[:3]
+
+
+def _linear_token_loss(hidden, kernel, labels, **options):
+    def token_loss(statistics, advantage):
+        return advantage * jnp.exp(statistics.log_prob) - scale * statistics.entropy
+
+    scale, arguments = kernel.mean(), (hidden, kernel, labels, hidden.sum(-1))
+    return jax_norms.linear_token_loss(token_loss, *arguments, **LINEAR_OPTIONS, **options)[0]
+
+
+def _linear_distillation_loss(hidden, kernel, labels, **options):
+    teacher = jnp.cos(hidden), jnp.sin(kernel)
+    options |= {"labels": labels, "beta": 0.5}
+    return jax_norms.linear_distillation_loss(hidden, kernel, *teacher, **LINEAR_OPTIONS, **options)
 
 
 def _channels_first_arguments(seed, rows, width):
@@ -156,6 +197,18 @@ CASES = {
     ),
     "linear_cross_entropy": Case(
         _linear_cross_entropy, _linear_arguments, (True, False, True), calls=(1, 1)
+    ),
+    "token_statistics": Case(_token_statistics, lambda *a: _class_arguments(*a)[:2], (True, True)),
+    "distillation_loss": Case(_distillation_loss, _teacher_arguments, (True,) * 3, calls=(1, 1)),
+    "soft_cross_entropy": Case(
+        _soft_cross_entropy, lambda *a: _teacher_arguments(*a)[:2], (True, True)
+    ),
+    "linear_token_statistics": Case(
+        _linear_token_statistics, _linear_arguments, (True, False, True)
+    ),
+    "linear_token_loss": Case(_linear_token_loss, _linear_arguments, (True, False, True)),
+    "linear_distillation_loss": Case(
+        _linear_distillation_loss, _linear_arguments, (True, False, True), calls=(1, 1)
     ),
     "channel_norm": Case(jax_norms.channel_norm, _channels_first_arguments, NORM_BATCHED),
     "group_norm": Case(

@@ -136,7 +136,7 @@ def batch_norm(dtypes, rows, channels, inner):
     ]
 
 
-def cross_entropy(dtypes, rows, classes, inner=1, plain=True, masked=True):
+def cross_entropy(dtypes, rows, classes, inner=1, plain=True, masked=True, padded=False):
     """The loss alone, with its gradient, the gradient alone, and on a middle axis the total."""
     logits, each = Buffer((1, rows, classes, inner), dtypes.x), dtypes.real(1, rows, inner)
     inputs = [logits, Buffer(each.shape, np.int32), Buffer(each.shape, bool) if masked else ABSENT]
@@ -144,12 +144,46 @@ def cross_entropy(dtypes, rows, classes, inner=1, plain=True, masked=True):
     if not plain:
         options |= {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}
     total = Call("cross_entropy_total", [*inputs, each, dtypes.real(1)], [dtypes.real(1)], options)
+    counts = [Buffer(each.shape, np.int32)] * padded
     return [
         *[total] * (inner > 1),
-        Call("cross_entropy_forward", [*inputs, ABSENT], [ABSENT, *[each] * 5], options),
-        Call("cross_entropy_forward", [*inputs, each], [logits, *[each] * 5], options),
-        Call("cross_entropy_backward", [*inputs, *[each] * 4], [logits], options),
+        Call("cross_entropy_forward", [*inputs, ABSENT, *counts], [ABSENT, *[each] * 5], options),
+        Call("cross_entropy_forward", [*inputs, each, *counts], [logits, *[each] * 5], options),
+        Call("cross_entropy_backward", [*inputs, *[each] * 4, *counts], [logits], options),
     ]
+
+
+def token_statistics(dtypes, rows, classes, labels=3, padded=False):
+    logits, each = Buffer((1, rows, classes, 1), dtypes.x), dtypes.real(1, rows, 1)
+    picked, integers = dtypes.real(1, rows, labels), Buffer(each.shape, np.int32)
+    inputs = [logits, Buffer(picked.shape, np.int32), Buffer(each.shape, bool)]
+    counts, options = [integers] * padded, {"softcap": 30.0 * padded, "temperature": 0.5}
+    forward = [*inputs, *counts], [*[each] * 3, picked, integers]
+    backward = [*inputs, *[each] * 3, picked, picked, *counts], [logits]
+    return [
+        Call("token_statistics_forward", *forward, options),
+        Call("token_statistics_backward", *backward, options),
+    ]
+
+
+def divergence(dtypes, rows, classes, beta=0.0, padded=False, passes_given=0):
+    """Without a `beta`, the teacher is probabilities."""
+    (logits, teacher), each = dtypes.buffers((1, rows, classes, 1)), dtypes.real(1, rows, 1)
+    integers, given = Buffer(each.shape, np.int32), [0, 7, 9][passes_given]
+    sums = [each] * given + [ABSENT] * (9 - given), [ABSENT] * given + [each] * (9 - given)
+    operands = [logits, integers, Buffer(each.shape, bool), teacher, each, *sums[0]]
+    options = {"softcap": 30.0 * padded, "teacher_softcap": 0.0, "probabilities": beta is None}
+    options |= {"beta": beta or 0.0, "label_weight": 0.5, "passes_given": passes_given}
+    return [Call("divergence", operands + [integers] * padded, [logits, *sums[1]], options)]
+
+
+def linear_softmax(rows, width, classes, stores=True, temperature=1.0, padded=False):
+    each, integers = F32.real(rows), Buffer((rows,), np.int32)
+    matrices = [Buffer(shape, jnp.bfloat16) for shape in [(1, rows, width), (width, classes)]]
+    exponentials = Buffer((rows, classes), jnp.bfloat16) if stores else ABSENT
+    results = [each, each, each, exponentials, each, F32.real(-(-classes // 256), 2 * rows)]
+    operands = [*matrices, integers, integers if padded else ABSENT]
+    return [Call("linear_softmax", operands, results, {"temperature": temperature})]
 
 
 def sparsemax(dtypes, rows, width):

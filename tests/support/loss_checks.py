@@ -58,50 +58,10 @@ def check_cross_entropy(
 
 
 def check_random_cross_entropy(shape, implementation, dtype=jnp.bfloat16, axis=-1, **options):
-    labels = random_labels(tuple(np.delete(shape, axis)), shape[axis])
+    labels = random_labels(tuple(np.delete(shape, axis)), options.get("num_classes") or shape[axis])
     check_cross_entropy(
         normal(shape, dtype, deviation=3), labels, implementation, axis=axis, **options
     )
-
-
-def check_linear_cross_entropy(
-    shape, classes, dtype, implementation, reduction="mean", chunk_size=None, **options
-):
-    """`hidden` has `shape`, and NaN in the rows that are masked."""
-    # Small integers make the logits exact in every dtype.
-    random = np.random.default_rng(0)
-    compute = np.float64 if dtype == np.float64 else np.float32
-    hidden = random.integers(-1, 2, shape).astype(dtype)
-    kernel, bias = (
-        random.integers(-1, 2, size).astype(compute) for size in ((shape[-1], classes), classes)
-    )
-    labels, mask = random_labels(shape[:-1], classes), random_mask(shape[:-1])
-    hidden[~mask] = np.nan
-    function = functools.partial(
-        jax_norms.linear_cross_entropy,
-        mask=mask,
-        reduction=reduction,
-        chunk_size=chunk_size,
-        precision="highest",
-        implementation=implementation,
-        **options,
-    )
-    cotangent = normal(mask.shape, compute, 1) if reduction == "none" else np.ones((), compute)
-    loss, gradients = value_and_vjp(
-        lambda h, k, b: function(h, k, labels, bias=b), (hidden, kernel, bias), cotangent
-    )
-
-    rows = np.where(mask[..., None], wide(hidden), 0)
-    losses, d_logits = reference.cross_entropy(rows @ kernel + bias, labels, mask, **options)
-    divisor = mask.sum() if reduction == "mean" else 1
-    assert_close(loss, losses if reduction == "none" else losses.sum() / divisor, compute)
-    d_logits *= cotangent[..., None] / divisor
-    flat = d_logits.reshape(-1, classes)
-    expected = d_logits @ kernel.T, rows.reshape(len(flat), -1).T @ flat, flat.sum(0)
-    # The gradient of the logits is rounded to the dtype of hidden before the products.
-    coarseness = max(float(jnp.finfo(dtype).eps) / float(np.finfo(compute).eps) / 16, 1)
-    for got, want, argument in zip(gradients, expected, (hidden, kernel, bias), strict=True):
-        assert_close(got, want, argument.dtype, coarseness * np.abs(want).max())
 
 
 def random_pair(name, shape, dtype, target_dtype=None):

@@ -70,31 +70,119 @@ class Standardized:
         return g / self.deviation
 
 
-def cross_entropy(logits, labels, selected=True, label_smoothing=0.0, z_loss=0.0, softcap=None):
-    """Each row's loss, and its gradient, with the classes last."""
-    classes, a = logits.shape[-1], label_smoothing
-    selected = np.broadcast_to(selected, labels.shape)
-    logits = np.where(selected[..., None], logits, 0)
-    labels = np.where(selected, labels, 0)
-    z = logits if softcap is None else softcap * np.tanh(logits / softcap)
-    top = z.max(-1, keepdims=True)
-    # Extended precision, where there is any, keeps tiny losses good for the float64 kernels.
-    shifted = (z - top).astype(np.longdouble)
-    log_sum = np.log(np.exp(shifted).sum(-1, keepdims=True))
-    log_p, total = shifted - log_sum, top + log_sum
+class Softmax:
+    """Of each row, with the classes last. Its arrays leave out the padding."""
 
-    loss = z_loss * total**2
+    def __init__(self, logits, selected=True, temperature=1.0, softcap=None, num_classes=None):
+        self.shape, self.selected = logits.shape, np.broadcast_to(selected, logits.shape[:-1])
+        logits = np.where(self.selected[..., None], logits[..., :num_classes], 0)
+        self.z = (logits if softcap is None else softcap * np.tanh(logits / softcap)) / temperature
+        self.slope = (1 if softcap is None else np.cosh(logits / softcap) ** -2.0) / temperature
+        top = self.z.max(-1, keepdims=True)
+        # Extended precision, where there is any, keeps tiny losses good for the float64 kernels.
+        shifted = (self.z - top).astype(np.longdouble)
+        log_sum = np.log(np.exp(shifted).sum(-1, keepdims=True))
+        self.log_p, self.logsumexp = shifted - log_sum, top + log_sum
+        self.p = np.exp(self.log_p)
+
+    def per_row(self, values):
+        """Of values that have kept the last axis."""
+        return np.where(self.selected, values[..., 0], 0).astype(np.float64)
+
+    def padded(self, values):
+        result = np.zeros(self.shape)
+        result[..., : values.shape[-1]] = np.where(self.selected[..., None], values, 0)
+        return result
+
+    def gradient(self, d_z):
+        return self.padded(d_z * self.slope)
+
+
+def expectation(probabilities, values):
+    """A term whose probability is 0 is left out."""
+    return (probabilities * np.where(probabilities == 0, 0, values)).sum(-1, keepdims=True)
+
+
+def cross_entropy(logits, labels, selected=True, label_smoothing=0.0, z_loss=0.0, **options):
+    """Each row's loss, and its gradient."""
+    row, a = Softmax(logits, selected, **options), label_smoothing
+    classes, labels = row.z.shape[-1], np.where(row.selected, labels, 0)[..., None]
+    loss = z_loss * row.logsumexp**2
     if a != 1:
-        loss = loss - (1 - a) * np.take_along_axis(log_p, labels[..., None], -1)
+        loss = loss - (1 - a) * np.take_along_axis(row.log_p, labels, -1)
     if a != 0:
-        loss = loss - a * log_p.mean(-1, keepdims=True)
-    target = (1 - a) * (np.arange(classes) == labels[..., None]) + a / classes
-    gradient = np.exp(log_p) * (1 + 2 * z_loss * total) - target
-    if softcap is not None:
-        gradient = gradient / np.cosh(logits / softcap) ** 2
-    return (
-        np.where(selected, loss[..., 0], 0).astype(np.float64),
-        np.where(selected[..., None], gradient, 0).astype(np.float64),
+        loss = loss - a * row.log_p.mean(-1, keepdims=True)
+    target = (1 - a) * (np.arange(classes) == labels) + a / classes
+    return row.per_row(loss), row.gradient(row.p * (1 + 2 * z_loss * row.logsumexp) - target)
+
+
+class TokenStatistics:
+    """`labels` has a last axis of its own."""
+
+    def __init__(self, logits, labels, selected=True, **options):
+        self.row = row = Softmax(logits, selected, **options)
+        self.labels = np.where(row.selected[..., None], labels, 0)
+        picked = np.take_along_axis(row.log_p, self.labels, -1).astype(np.float64)
+        self.log_prob = np.where(row.selected[..., None], picked, 0)
+        self.logsumexp = row.per_row(row.logsumexp)
+        self.entropy = row.per_row(-expectation(row.p, row.log_p))
+        self.argmax = np.where(row.selected, row.z.argmax(-1), 0)
+
+    def gradient(self, d_log_prob, d_logsumexp, d_entropy):
+        row = self.row
+        surprise = np.where(row.p == 0, 0, -row.log_p) - self.entropy[..., None]
+        d_z = row.p * (
+            (d_logsumexp - d_log_prob.sum(-1))[..., None] + d_entropy[..., None] * surprise
+        )
+        rows = np.indices(self.labels.shape, sparse=True)[:-1]
+        np.add.at(d_z, (*rows, self.labels), d_log_prob)
+        return row.gradient(d_z)
+
+
+def soft_cross_entropy(logits, probabilities, selected=True, **options):
+    """Each row's loss, and its gradients for both arguments."""
+    row = Softmax(logits, selected, **options)
+    q = np.where(row.selected[..., None], probabilities[..., : row.z.shape[-1]], 0)
+    d_probabilities = Softmax(probabilities, selected, num_classes=1).padded(-row.log_p)
+    d_z = q.sum(-1, keepdims=True) * row.p - q
+    return row.per_row(-expectation(q, row.log_p)), row.gradient(d_z), d_probabilities
+
+
+def distillation_loss(
+    logits,
+    teacher_logits,
+    selected=True,
+    beta=0.0,
+    labels=None,
+    label_weight=0.0,
+    teacher_softcap=None,
+    **options,
+):
+    """Each row's loss, and its gradients for both models."""
+    student = Softmax(logits, selected, **options)
+    teacher = Softmax(teacher_logits, selected, **options | {"softcap": teacher_softcap})
+    p, q = student.p, teacher.p
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_m = np.log(beta * q + (1 - beta) * p)
+        ratios = [np.where(x.p == 0, 0, x.log_p - log_m) for x in (student, teacher)]
+    own, other = expectation(p, ratios[0]), expectation(q, ratios[1])
+    slopes = p * (ratios[0] - own), q * (ratios[1] - other)
+    if beta == 0:
+        loss, d_z, d_teacher = other, p - q, slopes[1]
+    elif beta == 1:
+        loss, d_z, d_teacher = own, slopes[0], q - p
+    else:
+        loss, d_z, d_teacher = (
+            beta * other + (1 - beta) * own,
+            (1 - beta) * slopes[0],
+            beta * slopes[1],
+        )
+    results = student.per_row(loss), student.gradient(d_z), teacher.gradient(d_teacher)
+    if not label_weight:
+        return results
+    hard = *cross_entropy(logits, labels, selected, **options | {"temperature": 1.0}), 0
+    return tuple(
+        (1 - label_weight) * a + label_weight * b for a, b in zip(results, hard, strict=True)
     )
 
 

@@ -131,4 +131,7 @@ def test_vmap_is_never_a_loop(case, in_axes, native):
 @distinct_cases
 def test_nested_vmap_is_never_a_loop(case, native):
     calls = custom_calls(grad_of_nested_vmap(case, "cuda"), *nested_arguments(case))
-    assert len(calls) == case.transformed_calls[1]
+    # These have a second copy, which runs only if the examples' cotangents differ.
+    sums = ("linear_cross_entropy", "linear_token_loss", "linear_distillation_loss")
+    copies = 2 if case in map(CASES.get, sums) else 1
+    assert len(calls) == copies * case.transformed_calls[1]

@@ -76,7 +76,9 @@ def test_explicit_axes_lower_to_the_kernels_without_devices(case, native):
 def test_automatic_axes_lower_to_the_kernels_without_devices(case, native):
     mesh = make_mesh("auto").abstract_mesh
     text = lowered_for_cuda(case.value_and_grad("cuda"), *abstract_arguments(case, mesh))
-    assert text.count("@CustomSPMDPartitioning") == case.transformed_calls[1]
+    # One of these holds both kernels of a token loss.
+    expected = 1 if case is CASES["linear_token_loss"] else case.transformed_calls[1]
+    assert text.count("@CustomSPMDPartitioning") == expected
 
 
 @pytest.mark.parametrize("mode", ["explicit", "manual"])

@@ -151,4 +151,4 @@ def test_default_chunks_count_the_classes_of_one_device(launches):
     ]
     with jax.set_mesh(mesh):
         jax.jit(jax_norms.linear_cross_entropy).lower(*types)
-    assert shapes_of_logits(launches) == {(2**13, 2**15)}
+    assert shapes_of_logits(launches) == {(11008, 2**15)}  # A third of a device's tokens: 1.3 GiB.

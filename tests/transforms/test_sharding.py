@@ -35,6 +35,7 @@ BOTH = ("data", "model")
 # its parameters, and for training the three moments and the gradients of the mean and variance.
 OTHER_SUMS = {
     CASES["linear_cross_entropy"]: 17,
+    CASES["linear_distillation_loss"]: 12 * 17,
     CASES["batch_norm_inference"]: 2 * 12,
     CASES["batch_norm_training"]: 5 * 6,
     CASES["batch_norm_training-result"]: 5 * 12,
@@ -51,8 +52,9 @@ def assert_sums_once(case, exchanged):
 
 
 def local_sizes(launches, axis=0):
-    """Leaves out the chunks of logits inside linear_cross_entropy."""
-    return {shape[axis] for _, shape in launches if len(shape) > 2}
+    """Leaves out the chunks of logits inside an output layer."""
+    layers = [shape for name, shape in launches if name.startswith("linear")]
+    return {shape[axis] for shape in layers or [shape for _, shape in launches]}
 
 
 @every_case

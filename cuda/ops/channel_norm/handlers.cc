@@ -28,7 +28,7 @@ struct Reader {
     } else {
       // A collective's kernels may hold multiprocessors meanwhile. As a feature, that keeps the
       // call from a family whose blocks wait for each other.
-      call.flag("beside_collectives");
+      call.option_or("beside_collectives", false);
       shape.group_channels = call.option<int64_t>("set_channels");
       require(shape.group_channels > 0 && shape.channels % shape.group_channels == 0,
               "set_channels must divide the channels");

@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_total_kernel(
                     Logits{problem.logits, first_logit(problem, position), problem.inner}, softmax);
     own += fold<Sum, kRows>([&](int i) {
       const Real weight = problem.d_loss ? common * targets.d_loss.values[i] : common;
-      return weight * keep_if(targets.selected[i], softmax[i].loss(options), 0);
+      return weight * keep_if(targets.selected[i], loss_of(softmax[i], options), 0);
     });
   }
   const Real total = Reducer<Real, false>({kThreads, 1, 1, false}, 0).template reduce<Sum>(own);

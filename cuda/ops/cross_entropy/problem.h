@@ -1,11 +1,11 @@
 // Softmax cross-entropy over the middle axis of [rows, classes, inner].
 #pragma once
 
-#include "plan/plan.h"
+#include "ops/softmax/logits.h"
 
 namespace jax_norms {
 
-// What the loss and its gradient need of one row's capped logits z. The parts of a row that lie
+// What the loss and its gradient need of one row's z. The parts of a row that lie
 // on several devices can be merged from these.
 struct SoftmaxStatistics {
   Array peak;    // max(z)
@@ -17,23 +17,19 @@ struct SoftmaxStatistics {
 // Forward, a launch writes the loss, the statistics and `d_logits`, each unless it is null. A row
 // whose `d_loss` is 0 then has a gradient of 0, even if its loss is NaN. Backward, it writes
 // `d_logits` from the statistics.
-struct CrossEntropy {
-  int64_t rows, classes, inner;
-  int64_t all_classes;  // More than `classes` when this is one device's part of each row.
+struct CrossEntropy : LogitRows {
+  int64_t all_classes;  // Of the whole row, on all devices and without padding.
   double label_smoothing, z_loss;
-  double softcap;  // 0 for none.
-  Array logits;
   const int32_t* labels;
-  const uint8_t* selected;  // Null selects every row.
-  Array d_loss;             // The cotangent of each row's loss.
+  Array d_loss;  // The cotangent of each row's loss.
   SoftmaxStatistics statistics;
   Array loss, d_logits;
   bool forward = true;
 
-  __host__ __device__ int64_t positions() const { return rows * inner; }
-
   // The usual case, which has kernels of its own with fewer registers and instructions.
-  bool plain() const { return label_smoothing == 0 && softcap == 0; }
+  bool plain() const {
+    return label_smoothing == 0 && softcap == 0 && temperature == 1 && !class_count;
+  }
 };
 
 // Only the sum of `factor * d_loss * loss` over all rows. The factor is a scalar. Either may be

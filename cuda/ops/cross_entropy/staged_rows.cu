@@ -1,6 +1,6 @@
 // Cross-entropy with the classes on the last axis.
-#include "layouts/staged_rows.cuh"
 #include "ops/cross_entropy/softmax.cuh"
+#include "ops/softmax/staged_logits.cuh"
 #include "plan/tuning.h"
 
 namespace jax_norms::cross_entropy {
@@ -12,16 +12,13 @@ class RowLoss {
  public:
   using Real = typename F::Real;
   using Options = LossOptions<Real, kPlain>;
-  using Staged = StagedRow<F>;
+  using Staged = StagedLogits<F, !kPlain>;
   using Batch = typename Staged::Batch;
   static constexpr int kCount = Staged::kCount;
 
   __device__ RowLoss(const CrossEntropy& problem, const Options& options, const StagedRows& layout)
-      : staged(layout),
-        selected(staged.exists && (!problem.selected || problem.selected[staged.row])),
-        problem_(problem),
-        options_(options) {
-    if (!selected) return;
+      : staged(problem, layout), problem_(problem), options_(options) {
+    if (!staged.selected) return;
     staged.start(fetcher());
     label_ = problem.labels[staged.row];
     if (problem.d_logits) d_loss_ = problem.d_loss.as<Real>()[staged.row];
@@ -30,7 +27,7 @@ class RowLoss {
   // The first pass.
   __device__ __forceinline__ Softmax<Real> measure(StagedReducer<Real>& reducer) const {
     Softmax<Real> softmax;
-    if (selected) {
+    if (staged.selected) {
       staged.for_each_batch(fetcher(), [&](const Batch& batch) { accumulate(batch, softmax); });
     }
     softmax.raise_peak(reducer.template reduce<Max>(softmax.peak));
@@ -50,63 +47,56 @@ class RowLoss {
   __device__ __forceinline__ void restart() const { staged.restart(fetcher()); }
 
   __device__ __forceinline__ void store_gradient(const Softmax<Real>& softmax) const {
-    const SoftmaxGradient<Real> gradient = softmax.gradient(options_, d_loss_);
+    const SoftmaxGradient<Real> gradient = gradient_of(softmax, options_, d_loss_);
     staged.for_each_batch(fetcher(), [&](const Batch& batch) {
       Real values[kCount];
       staged.read(batch, 0, problem_.logits, 0, values);
       Real at_label = gradient.at_label;
-      if (!options_.caps()) {
+      if (!options_.transforms()) {
 #pragma unroll
         for (Real& z : values) z = gradient.at(z);
       } else {
-        options_.cap(values);
+        options_.transform.apply(values);
 #pragma unroll
-        for (Real& z : values) z = gradient.at(z) * options_.cap_slope(z);
-        at_label *= options_.cap_slope(softmax.picked);
+        for (Real& z : values) z = gradient.at(z) * options_.transform.slope(z);
+        at_label *= options_.transform.slope(softmax.picked);
       }
       if (has_label()) {
         staged.at_column(batch, label_, values, [&](Real& value) { value = at_label; });
       }
-      batch.run.store(problem_.d_logits, values);
+      staged.store_gradient(batch, problem_.d_logits, values);
     });
   }
 
   const Staged staged;
-  const bool selected;
 
  private:
   __device__ auto fetcher() const {
     return [this](const Batch& batch) { staged.fetch(batch, 0, problem_.logits); };
   }
 
-  __device__ bool has_label() const { return label_ < static_cast<uint32_t>(problem_.classes); }
+  __device__ bool has_label() const { return label_ < staged.classes; }
 
   __device__ __forceinline__ void accumulate(const Batch& batch, Softmax<Real>& softmax) const {
     Real z[kCount];
-    staged.read(batch, 0, problem_.logits, -kInfinity<Real>, z);
-    if (options_.caps()) {
-      options_.cap(z);
-      batch.run.fill_outside(z, -kInfinity<Real>);
+    if constexpr (kPlain) {
+      staged.read(batch, 0, problem_.logits, -kInfinity<Real>, z);
+    } else {
+      staged.read_z(batch, 0, problem_.logits, options_.transform, z);
     }
-    softmax.raise_peak(fmax(softmax.peak, fold<Max, kCount>([&](int i) { return z[i]; })));
+    softmax.raise_peak(fmax(softmax.peak, staged.highest(z)));
     if (options_.smooths()) {
-      softmax.spread += fold<Sum, kCount>([&](int i) {
-        return batch.run.has(i) ? (softmax.peak - z[i]) * options_.class_share : 0;
-      });
-      softmax.seen += __popc(batch.run.mask) * options_.class_share;
+      const auto run = staged.before(batch, staged.classes);
+      softmax.spread += fold<Sum, kCount>(
+          [&](int i) { return run.has(i) ? (softmax.peak - z[i]) * options_.class_share : 0; });
+      softmax.seen += __popc(run.mask) * options_.class_share;
     }
-    if (has_label()) {
-      staged.at_column(batch, label_, z, [&](Real& value) {
-        softmax.picked = value;
-        value = -kInfinity<Real>;
-      });
-    }
-    softmax.others += fold<Sum, kCount>([&](int i) { return fast_exp(z[i] - softmax.peak); });
+    staged.add_terms(batch, z, label_, softmax);
   }
 
   const CrossEntropy& problem_;
   const Options& options_;
-  uint32_t label_ = 0;  // Negative labels wrap, and so fail the same test as large ones.
+  uint32_t label_ = kNoLabel;
   Real d_loss_ = 0;
 };
 
@@ -122,8 +112,7 @@ __global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
   using Real = typename F::Real;
   const RowLoss<F, kPlain> row(problem, options, layout);
   Softmax<Real> softmax;
-  // Rows that share a warp must reduce together, even if some are not selected.
-  if (row.selected || layout.per_row.threads < kWarp) {
+  if (row.staged.reduces(layout)) {
     StagedReducer<Real> reducer(layout.per_row, row.staged.place.block);
     softmax = row.measure(reducer);
   }
@@ -134,7 +123,7 @@ __global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
     row.staged.store_zeros(problem.d_logits);
   }
   if (row.staged.exists && row.staged.place.leads())
-    store_rows(problem, options, row.staged.row, {softmax}, {row.selected});
+    store_rows(problem, options, row.staged.row, {softmax}, {row.staged.selected});
 }
 
 template <typename F, bool kPlain>
@@ -144,8 +133,8 @@ __global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
         const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
         const __grid_constant__ StagedRows layout) {
   const RowLoss<F, kPlain> row(problem, options, layout);
-  if (row.selected) {
-    row.store_gradient(Softmax<typename F::Real>::load(problem.statistics, row.staged.row));
+  if (row.staged.selected) {
+    row.store_gradient(load_softmax<typename F::Real>(problem.statistics, row.staged.row));
   } else {
     row.staged.store_zeros(problem.d_logits);
   }
@@ -153,7 +142,9 @@ __global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
 
 Refusal plan(const CrossEntropy& problem, Planner& planner) {
   if (problem.inner > 1) return "the classes are not on the last axis";
-  const StagedRows layout = tuning::staged_rows(problem, planner);
+  const StagedRows layout = tuning::softmax_rows(
+      problem, {.measures = problem.forward, .revisits = problem.forward && problem.d_logits},
+      planner);
   const auto launch = [&]<typename F, bool kPlain>(F, std::bool_constant<kPlain>) {
     planner.launch(!problem.forward   ? cross_entropy_backward_kernel<F, kPlain>
                    : problem.d_logits ? cross_entropy_forward_kernel<F, kPlain, true>
@@ -171,6 +162,7 @@ Refusal plan(const CrossEntropy& problem, Planner& planner) {
 
 }  // namespace
 
-const Family<CrossEntropy> kStagedRows = {.name = "staged_rows", .plan = plan};
+const Family<CrossEntropy> kStagedRows = {
+    .name = "staged_rows", .takes = "class_count", .plan = plan};
 
 }  // namespace jax_norms::cross_entropy

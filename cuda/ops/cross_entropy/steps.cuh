@@ -66,7 +66,7 @@ struct AllClasses {
   __device__ void merge(auto&) const {}
 };
 
-// Calls `visit(start, z)` with each batch of `classes` capped logits, as z[class][row]. Those past
+// Calls `visit(start, z)` with each batch of `classes` values, as z[class][row]. Those past
 // the last class are -inf, as are all unless they are `needed`.
 template <typename Logits, typename Options, typename Visit>
 __device__ __forceinline__ void for_each_class_batch(const Options& options, Logits logits,
@@ -79,8 +79,8 @@ __device__ __forceinline__ void for_each_class_batch(const Options& options, Log
     Real z[kBatch * kRows];
     // A second copy without predicates pays where each element has an access of its own.
     kRows == 1 && count >= kBatch ? logits.load(kBatch, z) : logits.load(count, z);
-    if (options.caps()) {
-      options.cap(z);
+    if (options.transforms()) {
+      options.transform.apply(z);
 #pragma unroll
       for (int k = 0; k < kBatch * kRows; ++k) z[k] = k / kRows < count ? z[k] : -kInfinity<Real>;
     }
@@ -147,8 +147,8 @@ __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (!problem.forward)
-      softmax[i] = Softmax<Real>::load(problem.statistics, targets.first_row + i);
-    gradient[i] = softmax[i].gradient(options, targets.d_loss.values[i]);
+      softmax[i] = load_softmax<Real>(problem.statistics, targets.first_row + i);
+    gradient[i] = gradient_of(softmax[i], options, targets.d_loss.values[i]);
     counts[i] = targets.selected[i] && !(problem.forward && targets.d_loss.values[i] == 0);
   }
   const auto store_gradient = [&](uint32_t start, auto& z) {
@@ -157,7 +157,7 @@ __device__ __forceinline__ void step_through_classes(const CrossEntropy& problem
       const int i = k % kRows;
       const uint32_t label = targets.labels.values[i] - share.first - start;
       Real d_z = keep_if(k / kRows != label, gradient[i].at(z[k]), gradient[i].at_label);
-      if (options.caps()) d_z *= options.cap_slope(z[k]);
+      if (options.transforms()) d_z *= options.transform.slope(z[k]);
       z[k] = counts[i] ? d_z : 0;
     }
     const uint32_t count = share.count - start;

@@ -56,7 +56,7 @@ def align(
         aligned = _on_explicit_axes(kernel, frame, whole, aligned.operands, mesh)
     if plain:
         return aligned
-    return dataclasses.replace(aligned, operands=_varying_alike(aligned.operands))
+    return dataclasses.replace(aligned, operands=varying_alike(aligned.operands))
 
 
 def _on_explicit_axes(
@@ -130,7 +130,7 @@ def varying_axes(tree: Any) -> frozenset[str]:
     return frozenset().union(*(t.manual_axis_type.varying for t in types))
 
 
-def _varying_alike(operands: Arrays) -> Arrays:
+def varying_alike(operands: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
     anywhere, alike = varying_axes(operands), dict(operands)
     for name, array in operands.items():
         if missing := tuple(sorted(anywhere - varying_axes(array))):

@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, partial_eval
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 
 from jax_norms._src.core import lowering, primitive
-from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel, keeping_float64
 from jax_norms._src.core.partitioning import Function, Site
 
@@ -27,10 +27,13 @@ class Composite(Kernel):
       steps: `(frame, options, implementation, **operands) -> results`, by binding other kernels.
         With `"xla"` they are the reference.
       only_in_steps: Operands that the launch does not take.
+      over_examples: Like `steps`, for a `vmap` that maps no parameter. Its frame has the examples
+        as a first axis of rows, so that `grad` around it does not give each its own parameters.
     """
 
     steps: Callable[..., Arrays]
     only_in_steps: tuple[str, ...] = ()
+    over_examples: Callable[..., Arrays] | None = None
 
 
 def bind(
@@ -76,24 +79,25 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) 
 
 
 def _batch(
-    _: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+    mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[list[jax.Array], list[int | None]]:
     if all(axis is None for axis in axes):
         return _bind(call, operands), [None] * len(call.wanted)
+    differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
+    if (over_examples := _composite(call).over_examples) and all(ROWS in d for d in differing):
+        named = call.named(primitive.with_mapped_axis(mapped, operands, axes, call, 0))
+        with keeping_float64(operands):
+            frame = call.frame.insert(0, ROWS)
+            results = over_examples(frame, call.options, call.implementation, **named)
+        return [results[name] for name in call.wanted], [0] * len(call.wanted)
     result_axes: list[int | None] = [axes[0] or 0] * len(call.wanted)
     mapped_steps = jax.vmap(functools.partial(_steps, call), tuple(axes), result_axes)
     return mapped_steps(*operands), result_axes
 
 
 def _launch_or_steps(site: Site, call: Call) -> Function:
-    takes_operands = set(call.given).isdisjoint(_composite(call).only_in_steps)
+    kernel = _composite(call)
+    takes_operands = kernel.launch and set(call.given).isdisjoint(kernel.only_in_steps)
     if takes_operands and site.is_static and not site.is_empty and site.is_local:
         return lambda *operands: primitive.bind_call(call, operands)
-    return functools.partial(_needed_steps, call)
-
-
-def _needed_steps(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    """The steps, whose kernels are asked only for what the wanted results need."""
-    traced = jax.make_jaxpr(functools.partial(_steps, call))(*operands)
-    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(call.wanted), instantiate=True)
-    return jaxpr_as_fun(ClosedJaxpr(pruned, traced.consts))(*operands)
+    return functools.partial(primitive.without_dead_code, functools.partial(_steps, call))

@@ -67,6 +67,16 @@ class Frame:
     def insert(self, axis: int, role: str) -> "Frame":
         return Frame((*self.roles[:axis], role, *self.roles[axis:]))
 
+    def expand(self, array: jax.Array, dims: Dims) -> jax.Array:
+        """Adds the axes that an array of `dims` lacks. Its own must be in the frame's order."""
+        return jnp.expand_dims(array, self._lacking(dims))
+
+    def squeeze(self, array: jax.Array, dims: Dims) -> jax.Array:
+        return array.squeeze(self._lacking(dims))
+
+    def _lacking(self, dims: Dims) -> tuple[int, ...]:
+        return tuple(axis for axis, role in enumerate(self.roles) if role not in dims)
+
     def flat_shape(self, dims: Dims, shape: Shape) -> Shape:
         return tuple(self.size(shape, role) for role in dims)
 
@@ -80,5 +90,4 @@ class Frame:
         return jnp.moveaxis(array, range(len(order)), order)
 
     def _order(self, dims: Dims) -> tuple[int, ...]:
-        spanned = self.axes(*dims)
-        return (*spanned, *(axis for axis in range(len(self.roles)) if axis not in spanned))
+        return (*self.axes(*dims), *self._lacking(dims))

@@ -32,13 +32,16 @@ class Kernel:
         dtypes, higher derivatives and the lowering off CUDA. Where XLA is faster it stands in for
         one direction alone, so what it saves must be what the backward launch expects.
       launch: `(options, operands, result types) -> results` as a custom call. Arrays have one
-        axis for each role, and only the results that are needed have a type.
+        axis for each role, and only the results that are needed have a type. A composite may
+        have none.
       on_shards: `(call, shards, mesh axes of each role) -> results`, for a kernel whose shards do
         not combine by adding the results that lack a sharded axis.
       neutral_row: `options -> value of each operand` (0 by default) in a row that adds nothing to
         any result. Without it, uneven shards are gathered for sums that are not gradients.
       portable: Whether `launch` is JAX code that also runs off CUDA, in place of the reference.
       reference_cost: What to warn of when the reference has to run, if it costs more than speed.
+      for_device: `(options, device) -> options`, for a launch that depends on the kind of GPU. It
+        is not called if that is unknown, as it is to an export.
     """
 
     name: str
@@ -46,11 +49,12 @@ class Kernel:
     results: Mapping[str, Dims]
     whole: Dims
     reference: Callable[..., Arrays]
-    launch: Callable[[Any, Arrays, Types], Arrays]
+    launch: Callable[[Any, Arrays, Types], Arrays] | None
     on_shards: Callable[["Call", Sequence[jax.Array], Mapping[str, MeshAxes]], Arrays] | None = None
     neutral_row: Callable[[Any], Mapping[str, float]] | None = None
     portable: bool = False
     reference_cost: str | None = None
+    for_device: Callable[[Any, Any], Any] | None = None
 
     @property
     def main(self) -> str:
@@ -131,6 +135,7 @@ class Call:
             name: jax.ShapeDtypeStruct(frame.flat_shape(dims, result.shape), result.dtype)
             for name, result, dims in described
         }
+        assert self.kernel.launch is not None
         outputs = self.kernel.launch(self.options, flat, types)
         return [frame.unflatten(outputs[name], dims, x.shape) for name, x, dims in described]
 

@@ -1,5 +1,6 @@
 """Decides what a call of a kernel becomes in a compiled program: launches, or its reference."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_norms._src.core import extension, private_jax
+from jax_norms._src.core import extension, plans, private_jax
 from jax_norms._src.core.kernel import Call, keeping_float64
 from jax_norms._src.core.partitioning import CannotPartitionError, Function, Site, partitioned
 
@@ -40,6 +41,9 @@ def for_cuda(site: Site, call: Call) -> Function:
     # A portable kernel needs the compiled module only in the kernels that it binds.
     if not call.kernel.portable and (problem := extension.kernel_problem()):
         return _give_up(site, call, problem, _LOSES_KERNELS)
+    for_device = call.kernel.for_device
+    if for_device and not site.for_export and (device := site.device or plans.local_device()):
+        call = dataclasses.replace(call, options=for_device(call.options, device))
     return _launch_or_reference(site, call)
 
 

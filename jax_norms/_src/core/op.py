@@ -6,7 +6,7 @@ name with a forward operand or result is saved for it.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jax_norms._src.core import primitive, private_jax, sharding
 from jax_norms._src.core.alignment import align
-from jax_norms._src.core.frame import Dims, Frame
+from jax_norms._src.core.frame import ROWS, Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, keeping_float64
 from jax_norms._src.core.markers import reverse_mode_only
 
@@ -91,6 +91,25 @@ def _scaled(gradient: jax.Array, scale: jax.Array, keeps_zeros: bool) -> jax.Arr
     return jnp.where((gradient == 0) & ~jnp.isfinite(scale), 0, product)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _scaled_if_alike(
+    recompute: Callable[..., Arrays], keeps_zeros: bool, sums: Arrays, arrays: Arrays, scale: Any
+) -> Arrays:
+    """`recompute(arrays, scale)`, of which `sums` is the value for a `scale` of ones."""
+    highest = jnp.max(scale)
+    return jax.lax.cond(
+        jnp.all(scale == highest),
+        lambda: {name: _scaled(x, highest, keeps_zeros) for name, x in sums.items()},
+        lambda: recompute(arrays, scale),
+    )
+
+
+@_scaled_if_alike.defjvp
+def _(recompute: Callable[..., Arrays], keeps_zeros: bool, primals: Any, tangents: Any) -> Any:
+    with keeping_float64(jax.tree.leaves(primals)):
+        return jax.jvp(recompute, primals[1:], tangents[1:])
+
+
 @dataclasses.dataclass(frozen=True)
 class Op:
     """A function with a kernel for each direction.
@@ -160,19 +179,31 @@ class Op:
         factor: jax.Array,
         *,
         keeps_zeros: bool,
+        in_terms: bool = False,
         **operands: jax.Array | None,
-    ) -> jax.Array:
-        """`sum(factor * loss)`, for a forward kernel that takes `d_loss` and writes gradients.
+    ) -> Arrays:
+        """`total = sum(factor * loss)`, for a kernel that takes `d_loss` and writes gradients.
 
         A scalar's gradient is known up to one number, so the forward pass can write it while it
         has the data. XLA removes the product with that number when it is the constant 1. With
         `keeps_zeros`, for excluded rows, a zero stays zero even if that number is not finite.
+
+        Any outputs after the loss come with it, and have no gradient. A kernel that can skip rows
+        whose `d_loss` is 0 gives the product with it as `weighted_loss`.
+
+        With `in_terms`, `total` has each row's term, for the caller to sum. If their cotangents
+        then differ, the backward kernel computes the parameters' gradients again.
         """
         main = present(operands)[self.forward.main]
         # A float16 gradient would underflow before a loss scale could multiply it.
         narrow = any(array.dtype == jnp.float16 for array in present(operands).values())
         if implementation == "xla" or narrow or main.size == 0:
-            return jnp.sum(factor * self(frame, options, implementation, **operands)["loss"])
+            outputs = self(frame, options, implementation, **operands)
+            terms = factor * outputs.pop("loss")
+            return {
+                "total": terms if in_terms else jnp.sum(terms),
+                **jax.lax.stop_gradient(outputs),
+            }
 
         factor = jax.lax.broadcast_to_rank(factor, main.ndim)
         d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
@@ -180,31 +211,49 @@ class Op:
         aligned = align(self.forward, frame, self.forward.whole, present(operands))
         frame = aligned.frame
 
-        def run(arrays: Arrays, gradients: Iterable[str]) -> tuple[jax.Array, Arrays]:
-            wanted = ["loss", *(f"d_{name}" for name in gradients)]
-            given = {n: x for n, x in arrays.items() if n != "d_loss" or len(wanted) > 1}
-            results = self.bind(self.forward, frame, options, implementation, given, wanted)
-            return jnp.sum(arrays["d_loss"] * results["loss"]), results
+        weighs = "weighted_loss" in self.forward.results
 
-        def primal(arrays: Arrays) -> jax.Array:
+        def run(arrays: Arrays, gradients: Sequence[str]) -> tuple[Arrays, Arrays]:
+            wanted = [*self.outputs, "weighted_loss", *(f"d_{name}" for name in gradients)]
+            given = {n: x for n, x in arrays.items() if n != "d_loss" or gradients or weighs}
+            results = self.bind(self.forward, frame, options, implementation, given, wanted)
+            terms = results["weighted_loss"] if weighs else arrays["d_loss"] * results["loss"]
+            others = {name: results[name] for name in self.outputs[1:]}
+            return {"total": terms if in_terms else jnp.sum(terms), **others}, results
+
+        def primal(arrays: Arrays) -> Arrays:
             return run(arrays, [])[0]
 
-        def forward(primals: Mapping[str, Any]) -> tuple[jax.Array, Any]:
+        def forward(primals: Mapping[str, Any]) -> tuple[Arrays, Any]:
             arrays, marks = _split(primals)
-            total, results = run(arrays, _perturbed(marks))
+            outputs, results = run(arrays, _perturbed(marks))
             results["d_d_loss"] = results["loss"]
-            # The loss stands in for a gradient that nobody needs, since `vmap` maps both alike.
-            saved = dict.fromkeys(marks, results["loss"])
+            # The total stands in for a gradient that nobody needs, since `vmap` maps both alike.
+            saved = dict.fromkeys(marks, outputs["total"])
             saved |= {name: results[f"d_{name}"] for name in _perturbed(marks)}
-            return total, (saved, marks)
+            return outputs, (saved, marks, arrays if in_terms else {})
 
-        def backward(residuals: Any, cotangent: Any) -> tuple[dict[str, jax.Array | None]]:
-            saved, marks = residuals
-            scale = _dense(cotangent)
-            scaled = {name: _scaled(saved[name], scale, keeps_zeros) for name in _perturbed(marks)}
+        def again(names: Sequence[str], arrays: Arrays, scale: jax.Array) -> Arrays:
+            given, wanted = arrays | {"d_loss": arrays["d_loss"] * scale}, [f"d_{n}" for n in names]
+            results = self.bind(self.backward, frame, options, implementation, given, wanted)
+            return {name: results[f"d_{name}"] for name in names}
+
+        def backward(residuals: Any, cotangents: Any) -> tuple[dict[str, jax.Array | None]]:
+            saved, marks, arrays = residuals
+            scale = _dense(cotangents["total"])
+            known = {name: saved[name] for name in _perturbed(marks)}
+            names = [n for n in known if in_terms and ROWS not in self.forward.operands[n]]
+            sums = {name: known.pop(name) for name in names}
+            scaled = {name: _scaled(x, scale, keeps_zeros) for name, x in known.items()}
+            if sums:
+                recompute = functools.partial(again, names)
+                scaled |= _scaled_if_alike(recompute, keeps_zeros, sums, arrays, scale)
             return (dict.fromkeys(marks) | scaled,)
 
-        return with_rules(primal, forward, backward, aligned.operands, symbolic_zeros=True)
+        outputs = with_rules(primal, forward, backward, aligned.operands, symbolic_zeros=True)
+        total = {"total": outputs.pop("total")}
+        others = aligned.restore(jax.lax.stop_gradient(outputs))
+        return others | (aligned.restore(total) if in_terms else total)
 
     def _outputs(self, results: Arrays) -> Arrays:
         return {name: results[name] for name in self.outputs if name in results}

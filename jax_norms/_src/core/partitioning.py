@@ -32,6 +32,7 @@ class Site:
       operands: Their abstract values, like those of the `results`.
       one_device: Whether the code around the call is that of a single device.
       warns: Whether losing a kernel deserves a warning. It does not in `explain`, which reports it.
+      device: The facts of a GPU to plan for, in place of the local ones.
     """
 
     operands: Sequence[Any]
@@ -40,6 +41,7 @@ class Site:
     platforms: Sequence[str] = ("cuda",)
     for_export: bool = False
     warns: bool = True
+    device: Any = None
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":

@@ -53,9 +53,22 @@ def described_devices() -> dict[str, "Device"]:
     return extension.native.described_devices()
 
 
+def local_device() -> "Device | None":
+    """The facts of this process's GPUs, if it has some that run the kernels and are alike."""
+    gpus = extension.cuda_devices()
+    if len({gpu.device_kind for gpu in gpus}) != 1 or extension.kernel_problem():
+        return None
+    assert extension.native is not None
+    return extension.native.query_device(gpus[0].local_hardware_id)
+
+
+def custom_calls(launch: Callable[..., Any], *operands: Any) -> list[CustomCall]:
+    return list(filter(None, map(CustomCall.of, jax.make_jaxpr(launch)(*operands).eqns)))
+
+
 def why_xla_is_faster(launch: Callable[..., Any], operands: Sequence[jax.Array]) -> str | None:
     """Why XLA beats a custom call that `launch` makes, or None if it does not."""
-    calls = filter(None, map(CustomCall.of, jax.make_jaxpr(launch)(*operands).eqns))
+    calls = custom_calls(launch, *operands)
     # The verdict is the same for every GPU, so lowering needs none.
     plans = (call.plan(described_devices()[DEFAULT_DEVICE]) for call in calls)
     return next((plan.xla_reason for plan in plans if plan.xla_reason), None)

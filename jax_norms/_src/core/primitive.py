@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from jax_norms._src.core import lowering, private_jax
@@ -96,16 +96,40 @@ def _batch(
     differing = [d for d, axis in zip(call.operand_dims, axes, strict=True) if axis is not None]
     role = ROWS if all(ROWS in dims for dims in differing + call.result_dims) else SEGMENTS
 
+    placed = with_mapped_axis(mapped, operands, axes, call, position)
+    mapped_call = dataclasses.replace(call, frame=call.frame.insert(position, role))
+    results = bind_call(mapped_call, placed)
+    return results, [position] * len(results)
+
+
+def with_mapped_axis(
+    mapped: Any,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    call: Call,
+    position: int,
+) -> list[jax.Array]:
+    """The operands with that axis at `position`. It has size 1 in a parameter that is shared."""
+
     def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
         if axis is None and ROWS not in dims:
             return jnp.expand_dims(operand, position)
         at_front = batching.bdim_at_front(operand, axis, mapped.size, mapped.explicit_mesh_axis)
         return jnp.moveaxis(at_front, 0, position)
 
-    placed = list(map(place, operands, axes, call.operand_dims))
-    mapped_call = dataclasses.replace(call, frame=call.frame.insert(position, role))
-    results = bind_call(mapped_call, placed)
-    return results, [position] * len(results)
+    return list(map(place, operands, axes, call.operand_dims))
+
+
+def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, whose kernels are asked only for what its results need.
+
+    JAX does that for a user's program, but not for the code that a lowering adds to it.
+    """
+    traced, types = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    used = [True] * len(traced.out_avals)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, used, instantiate=True)
+    results = jaxpr_as_fun(ClosedJaxpr(pruned, traced.consts))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
 def _drop_unused_results(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_norms._src.core.frame import Dims, Frame, Shape
@@ -37,6 +38,18 @@ def may_be_split(array: jax.Array, axis: int) -> bool:
     """Whether the array's type shards this axis, or leaves that to XLA."""
     sharding = jax.typeof(array).sharding
     return bool(_mesh_axes(sharding.spec, axis)) or splits(sharding.mesh, sharding.mesh.auto_axes)
+
+
+def with_last_size(array: jax.Array, size: int) -> jax.Array:
+    """Cuts the last axis, or extends it with zeros. JAX does neither on an explicit mesh axis."""
+    if array.shape[-1] == size:
+        return array
+    sharding = jax.typeof(array).sharding
+    if _mesh_axes(sharding.spec, array.ndim - 1):
+        spec = PartitionSpec(*sharding.spec.partitions[: array.ndim - 1])
+        array = jax.reshard(array, sharding.update(spec=spec))
+    widths = [(0, 0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1], 0)]
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,7 +42,7 @@ def explain(fn: Callable[..., Any], *, device: Any = None) -> Callable[..., Expl
     name, described = _checked_device(check, device)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        uses = uses_in(program(fn, *args, **kwargs))
+        uses = uses_in(program(fn, *args, **kwargs), described)
         return Explanation([_record(parts, described) for parts in uses], name)
 
     return explained

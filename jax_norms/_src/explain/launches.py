@@ -33,13 +33,21 @@ class KernelRun:
     shards_unknown: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """What a program is planned for."""
+
+    count: int
+    device: "Device | None"
+
+
 def plans(
     fn: Callable[..., Any], device: "Device", /, *args: Any, **kwargs: Any
 ) -> list[tuple[CustomCall, "Plan"]]:
     """Each custom call of `fn(*args, **kwargs)` in order, with its plan for `device`."""
     jaxpr = program(fn, *args, **kwargs)
-    devices = device_count(jaxpr)
-    outcomes = [one.outcome for equation in jaxpr.eqns for one in launches(equation, devices)]
+    machine = Machine(device_count(jaxpr), device)
+    outcomes = [one.outcome for equation in jaxpr.eqns for one in launches(equation, machine)]
     return [(call, call.plan(device)) for call in outcomes if isinstance(call, CustomCall)]
 
 
@@ -78,35 +86,47 @@ def device_count(jaxpr: Jaxpr) -> int:
     return count
 
 
-def launches(equation: JaxprEqn, devices: int, within: Call | None = None) -> Iterator[KernelRun]:
+def launches(
+    equation: JaxprEqn, machine: Machine, within: Call | None = None
+) -> Iterator[KernelRun]:
     """Those of an equation of the user's, or of one that lowering makes `within` a call."""
     if rule := lowering.CUDA_RULES.get(equation.primitive):
         call = equation.params["call"]
         operands = _types(equation.invars)
-        site = Site(operands, _types(equation.outvars), one_device=devices == 1, warns=False)
+        site = Site(
+            operands,
+            _types(equation.outvars),
+            one_device=machine.count == 1,
+            warns=False,
+            device=machine.device,
+        )
         # Outside their `shard_map`, types must not say which of its axes they vary along.
         types = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=t.sharding) for t in operands]
         with private_jax.context_of(equation):
             inner = _traced(rule(site, call), types)
-        yield from (launch for one in inner for launch in launches(one, devices, call))
+        yield from (launch for one in inner for launch in launches(one, machine, call))
     elif within and (custom_call := CustomCall.of(equation)):
         yield KernelRun(within.kernel.name, custom_call)
     elif within and equation.primitive is NO_KERNEL:
         yield KernelRun(within.kernel.name, equation.params["reason"])
     elif within and private_jax.is_custom_partitioning(equation):
-        yield from _launches_on_whole_arrays(equation, devices, within)
+        yield from _launches_on_whole_arrays(equation, machine, within)
     else:
         for one in inner_equations(equation):
-            yield from launches(one, devices, within)
+            yield from launches(one, machine, within)
 
 
-def _launches_on_whole_arrays(equation: JaxprEqn, devices: int, call: Call) -> Iterator[KernelRun]:
+def _launches_on_whole_arrays(
+    equation: JaxprEqn, machine: Machine, call: Call
+) -> Iterator[KernelRun]:
     """Under automatic axes only the compiler knows the shards, so take the largest there can be."""
     types = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in _types(equation.invars)]
-    with jax.sharding.use_abstract_mesh(AbstractMesh((devices,), ("all",), (AxisType.Manual,))):
+    with jax.sharding.use_abstract_mesh(
+        AbstractMesh((machine.count,), ("all",), (AxisType.Manual,))
+    ):
         inner = _traced(call.launch, types)
     for one in inner:
-        for launch in launches(one, devices, call):
+        for launch in launches(one, machine, call):
             yield dataclasses.replace(launch, shards_unknown=True)
 
 

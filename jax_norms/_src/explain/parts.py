@@ -8,7 +8,13 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_norms._src.core.uses import Label
-from jax_norms._src.explain.launches import KernelRun, device_count, inner_equations, launches
+from jax_norms._src.explain.launches import (
+    KernelRun,
+    Machine,
+    device_count,
+    inner_equations,
+    launches,
+)
 from jax_norms._src.explain.sources import source_of
 
 
@@ -30,14 +36,14 @@ class Part:
     launches: list[KernelRun]
 
 
-def uses_in(jaxpr: Jaxpr) -> list[list[Part]]:
+def uses_in(jaxpr: Jaxpr, device: Any) -> list[list[Part]]:
     """The parts of each use, in the order of the program.
 
     Nothing in a jaxpr links a backward equation to its forward one. But a backward pass meets uses
     in reverse, so a part belongs to the latest use with its label and line that still awaits it.
     """
-    devices = device_count(jaxpr)
-    parts = [part for equation in jaxpr.eqns for part in _parts([equation], devices)]
+    machine = Machine(device_count(jaxpr), device)
+    parts = [part for equation in jaxpr.eqns for part in _parts([equation], machine)]
     launching = {(part.label, part.source) for part in parts if part.launches}
     uses: list[list[Part]] = []
     alike: dict[tuple[Label, str], list[list[Part]]] = collections.defaultdict(list)
@@ -60,13 +66,13 @@ def _awaits(use: Sequence[Part], part: Part) -> bool:
     return part.transposes > 0 and met.isdisjoint({0, part.recomputed_at})
 
 
-def _parts(nested: Sequence[JaxprEqn], devices: int) -> Iterator[Part]:
+def _parts(nested: Sequence[JaxprEqn], machine: Machine) -> Iterator[Part]:
     """Those in the last of these equations, each of which lies inside the one before."""
     equation = nested[-1]
     scopes = "/".join(str(one.source_info.name_stack) for one in nested)
     if (label := Label.within(scopes)) is None:
         for inner in inner_equations(equation):
-            yield from _parts([*nested, inner], devices)
+            yield from _parts([*nested, inner], machine)
     elif inner_equations(equation):  # The op's `jit`, and not some glue that JAX put beside it.
         yield Part(
             label,
@@ -74,7 +80,7 @@ def _parts(nested: Sequence[JaxprEqn], devices: int) -> Iterator[Part]:
             transposes=scopes.count("transpose("),
             recomputed_at=len(nested) if "rematted_computation" in scopes else 0,
             reads_input=any(_resembles(variable.aval, label) for variable in equation.invars),
-            launches=list(launches(equation, devices)),
+            launches=list(launches(equation, machine)),
         )
 
 

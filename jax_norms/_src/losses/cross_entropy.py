@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_norms._src.core import composite
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
@@ -15,7 +14,8 @@ from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.core.uses import use
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY, TOTAL, total_in_steps
 from jax_norms._src.losses.cross_entropy_launch import suits_total
-from jax_norms._src.losses.softmax import CLASSES, LossOptions
+from jax_norms._src.losses.cross_entropy_rows import LossOptions
+from jax_norms._src.losses.softmax import CLASSES, checked_softmax
 from jax_norms._src.losses.targets import Reduction, Targets
 
 
@@ -31,13 +31,15 @@ def cross_entropy(
     denominator: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    temperature: float = 1.0,
     softcap: float | None = None,
+    num_classes: int | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Softmax cross-entropy between `logits` and integer `labels`.
 
-    With `z` the capped logits, `L = logsumexp(z)` and `a = label_smoothing`, a row's loss is
-    `weight * (L - (1 - a) * z[label] - a * mean(z) + z_loss * L**2)`. An excluded row has a loss
+    With `z = cap(logits) / temperature`, `L = logsumexp(z)` and `a = label_smoothing`, a row's loss
+    is `weight * (L - (1 - a) * z[label] - a * mean(z) + z_loss * L**2)`. An excluded row has a loss
     and a gradient of exactly 0, whatever it holds.
 
     Args:
@@ -55,7 +57,10 @@ def cross_entropy(
         of the selected rows' weights. If it is 0, so are the loss and its gradient.
       label_smoothing: From 0 to 1.
       z_loss: At least 0.
-      softcap: If given, `z = softcap * tanh(logits / softcap)`.
+      temperature: A static, positive number.
+      softcap: If given, `cap(logits) = softcap * tanh(logits / softcap)`.
+      num_classes: Classes from this one on are padding. They count nowhere and get a zero gradient,
+        whatever they hold.
       implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
@@ -68,9 +73,10 @@ def cross_entropy(
     targets = Targets.checked(
         check, rows, labels, mask, weights, ignore_index, reduction, denominator
     )
-    options = checked_options(
-        check, logits.shape[axis], logits.dtype, label_smoothing, z_loss, softcap
+    softmax = checked_softmax(
+        check, logits.shape[axis], logits.dtype, temperature, softcap, num_classes
     )
+    options = checked_options(check, softmax, label_smoothing, z_loss)
     return use(check, implementation, _apply, logits, targets, axis, options)
 
 
@@ -105,25 +111,18 @@ def masked_cross_entropy(
         check.number("valid_count", valid_count, 1, math.prod(rows))
     mask = check.exact_array("mask", mask)
     targets = Targets.checked(check, rows, labels, mask, None, None, "mean", valid_count)
-    options = LossOptions(logits.shape[axis], 0.0, 0.0, None)
+    options = LossOptions(logits.shape[axis])
     return use(check, implementation, _apply, logits, targets, axis, options)
 
 
 def checked_options(
-    check: Arguments, classes: int, dtype: np.dtype, label_smoothing: Any, z_loss: Any, softcap: Any
+    check: Arguments, softmax: dict[str, Any], label_smoothing: Any, z_loss: Any
 ) -> LossOptions:
     return LossOptions(
-        classes,
-        check.number("label_smoothing", label_smoothing, 0, 1),
-        check.number("z_loss", z_loss, 0),
-        None if softcap is None else _checked_softcap(check, softcap, dtype),
+        **softmax,
+        label_smoothing=check.number("label_smoothing", label_smoothing, 0, 1),
+        z_loss=check.number("z_loss", z_loss, 0),
     )
-
-
-def _checked_softcap(check: Arguments, softcap: Any, dtype: np.dtype) -> float:
-    # Nearer the ends of the dtype's range, the cap or a logit divided by it would round to 0.
-    limit = 2.0 ** (np.finfo(compute_dtype(dtype)).maxexp * 3 // 4)
-    return min(max(check.positive("softcap", softcap), 1 / limit), limit)
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 5))
@@ -135,7 +134,7 @@ def _apply(
     implementation: Implementation,
 ) -> jax.Array:
     frame = Frame.around(logits.ndim, [axis], CLASSES)
-    per_row, factor = targets.weigh(compute_dtype(logits.dtype))
+    per_row, factor = targets.weigh(compute_dtype(logits.dtype), logits)
     operands = {"logits": logits, **{n: jnp.expand_dims(x, axis) for n, x in per_row.items()}}
     if targets.reduction == "none":
         losses = CROSS_ENTROPY(frame, options, implementation, **operands)["loss"]
@@ -144,7 +143,8 @@ def _apply(
         operands["d_loss"] = jnp.expand_dims(factor, axis)
     else:
         operands["factor"] = jax.lax.broadcast_to_rank(factor, logits.ndim)
-    if implementation != "xla" and suits_total(options.classes, frame.size(logits.shape, INNER)):
+    short_rows = suits_total(options.classes, frame.size(logits.shape, INNER))
+    if implementation != "xla" and short_rows and not options.padded:
         results = composite.bind(TOTAL, frame, options, implementation, operands, ["total"])
     else:
         results = total_in_steps(frame, options, implementation, **operands)

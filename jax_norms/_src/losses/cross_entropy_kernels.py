@@ -1,30 +1,30 @@
 """The kernels behind softmax cross-entropy."""
 
 import functools
-from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.composite import Composite
 from jax_norms._src.core.frame import SEGMENTS, Frame
-from jax_norms._src.core.kernel import Arrays, Call, Implementation, Kernel
+from jax_norms._src.core.kernel import Arrays, Implementation, Kernel
 from jax_norms._src.core.op import Op, nan_where, pull_back
-from jax_norms._src.core.sharding import MeshAxes
-from jax_norms._src.losses.class_shard import ClassShard
+from jax_norms._src.losses.class_shard import on_class_shards
 from jax_norms._src.losses.cross_entropy_launch import launch_backward, launch_forward, launch_total
+from jax_norms._src.losses.cross_entropy_rows import OPERANDS, STATISTICS, LossOptions, loss_from
+from jax_norms._src.losses.cross_entropy_shards import on_shard
 from jax_norms._src.losses.reductions import max_over, repeat_over, sum_over
 from jax_norms._src.losses.softmax import (
     CLASSES,
     LOGITS,
-    OPERANDS,
     PER_ROW,
-    STATISTICS,
-    LossOptions,
-    capped,
+    class_mask,
+    columns,
     excludes_rows,
-    loss_from,
+    in_range,
     narrowed,
+    only_where,
+    read_z,
 )
 
 
@@ -40,28 +40,25 @@ def _row_losses(
     if weightless is not None:
         trial = _row_losses(frame, options, jax.lax.stop_gradient(logits), labels, selected)
         selected = narrowed(selected, ~weightless | jnp.isfinite(trial["loss"]))
-    if selected is not None:
-        logits, labels = jnp.where(selected, logits, 0), jnp.where(selected, labels, 0)
-    z = capped(options, logits)
+    is_class = class_mask(frame, options, {"logits": logits})
+    z, labels = read_z(options, logits, selected, is_class), only_where(selected, labels)
 
-    is_label = jax.lax.broadcasted_iota(jnp.int32, z.shape, *axes) == labels
+    is_label = columns(frame, z) == labels
     picked = sum_over(jnp.where(is_label, z, 0), axes)
     highest = max_over(jax.lax.stop_gradient(z), axes)
     # When the label leads, measuring from it keeps the digits of a tiny loss and of its gradient.
     peak = jnp.where(picked == highest, picked, highest)
     shifted = z - repeat_over(peak, z, axes)
     others = sum_over(jnp.where(is_label, 0, jnp.exp(shifted)), axes)
-    spread = sum_over(shifted * (-1 / options.classes), axes)
+    spread = sum_over(only_where(is_class, shifted) * (-1 / options.classes), axes)
     statistics = {"peak": peak, "others": others, "picked": picked}
 
     loss = loss_from(options, statistics | {"spread": spread})
-    valid = (labels >= 0) & (labels < options.classes) & jnp.isfinite(highest)
+    valid = in_range(labels, options.classes) & jnp.isfinite(highest)
     # As a factor, NaN reaches the row's gradient too. The backward launch finds it in `picked`.
     spoiled = nan_where(~valid, loss.dtype)
     loss, statistics["picked"] = loss * spoiled, picked * spoiled
-    if selected is not None:
-        loss = jnp.where(selected, loss, 0)
-    return {"loss": loss, **statistics}
+    return {"loss": only_where(selected, loss), **statistics}
 
 
 def _forward_reference(
@@ -89,15 +86,6 @@ def _backward_reference(
     return pull_back(losses, d_loss, logits=logits)
 
 
-def _on_shards(
-    call: Call, shards: Sequence[jax.Array], mesh_axes: Mapping[str, MeshAxes]
-) -> Arrays:
-    if not mesh_axes[CLASSES]:
-        return call.launch_named(*shards)
-    part = ClassShard(call.frame, call.options, call.implementation, mesh_axes[CLASSES])
-    return part.results(call.named(shards), call.wanted)
-
-
 CROSS_ENTROPY = Op(
     forward=Kernel(
         "cross_entropy_forward",
@@ -106,7 +94,7 @@ CROSS_ENTROPY = Op(
         whole=(),
         reference=_forward_reference,
         launch=launch_forward,
-        on_shards=_on_shards,
+        on_shards=on_class_shards(on_shard),
     ),
     backward=Kernel(
         "cross_entropy_backward",
@@ -115,7 +103,7 @@ CROSS_ENTROPY = Op(
         whole=(),
         reference=_backward_reference,
         launch=launch_backward,
-        on_shards=_on_shards,
+        on_shards=on_class_shards(on_shard),
     ),
     outputs=("loss",),
 )
@@ -126,10 +114,11 @@ def total_in_steps(
 ) -> Arrays:
     """The sum of the rows' losses, times a `d_loss` for each or one `factor` for all."""
     factor = operands.pop("d_loss" if "d_loss" in operands else "factor")
-    total = CROSS_ENTROPY.total(
-        frame, options, implementation, factor, keeps_zeros=excludes_rows(operands), **operands
+    keeps_zeros = excludes_rows(operands) or options.padded
+    summed = CROSS_ENTROPY.total(
+        frame, options, implementation, factor, keeps_zeros=keeps_zeros, **operands
     )
-    return {"total": jax.lax.broadcast_to_rank(total, factor.ndim)}
+    return {"total": jax.lax.broadcast_to_rank(summed["total"], factor.ndim)}
 
 
 TOTAL = Composite(

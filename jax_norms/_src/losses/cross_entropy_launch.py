@@ -1,14 +1,13 @@
 """The custom calls of cross-entropy, for whole rows and for shards of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 
-from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.kernel import Arrays, Types
-from jax_norms._src.losses.softmax import STATISTICS, LossOptions, finite_if_weightless, with_weight
+from jax_norms._src.losses.cross_entropy_rows import STATISTICS, LossOptions
+from jax_norms._src.losses.softmax import call_on_logits, finite_if_weightless, with_weight
 
-_BUFFERS = ("logits", "labels", "selected", "d_loss")
 _FEW_CLASSES = 64
 # A position gets at most part of a block, so very many classes at a few leave most of the GPU idle.
 _MANY_CLASSES, _FEW_POSITIONS = 2**11, 2**10
@@ -27,17 +26,16 @@ def suits_total(classes: int, inner: int) -> bool:
 
 def _call(
     target: str,
-    operands: list[jax.Array | None],
-    results: Mapping[str, jax.ShapeDtypeStruct | None],
     options: LossOptions,
+    operands: Arrays,
+    names: Sequence[str],
+    results: Mapping[str, jax.ShapeDtypeStruct | None],
 ) -> Arrays:
     """Calls the target, with the classes moved last unless a kernel suits them where they are."""
-    assert operands[0] is not None
-    segments, rows, classes, inner = operands[0].shape
+    segments, rows, classes, inner = operands["logits"].shape
     fills_the_gpu = classes < _MANY_CLASSES or rows * inner >= _FEW_POSITIONS
-    if inner == 1 or (_coalesces(inner) and fills_the_gpu):
-        aliases = {0: 0} if options.overwrites_logits and results["d_logits"] is not None else {}
-        return call_target(target, operands, results, aliases=aliases, **options.attributes)
+    if inner == 1 or (_coalesces(inner) and fills_the_gpu and not options.padded):
+        return call_on_logits(target, options, operands, names, results)
 
     def moved_shape(rank: int) -> tuple[int, ...]:
         return (segments, rows * inner, *[classes] * (rank == 4), 1)
@@ -51,27 +49,23 @@ def _call(
 
     types = jax.tree.map(lambda t: t.update(shape=moved_shape(t.ndim)), list(results.values()))
     moved_results = dict(zip(results, types, strict=True))
-    outputs = call_target(target, jax.tree.map(move, operands), moved_results, **options.attributes)
+    outputs = call_on_logits(target, options, jax.tree.map(move, operands), names, moved_results)
     return jax.tree.map(restore, outputs)
 
 
 def launch_forward(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    results = _call(
-        "jax_norms_cross_entropy_forward_v1",
-        [operands.get(name) for name in _BUFFERS],
-        {name: types.get(name) for name in ("d_logits", "loss", *STATISTICS, "spread")},
-        options,
-    )
+    all_types = {name: types.get(name) for name in ("d_logits", "loss", *STATISTICS, "spread")}
+    results = _call("jax_norms_cross_entropy_forward_v1", options, operands, ["d_loss"], all_types)
     if "loss" in results:
         results["loss"] = finite_if_weightless(operands, results["loss"])
     return results
 
 
 def launch_backward(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    arrays = list(map(with_weight(operands).get, (*_BUFFERS, *STATISTICS)))
-    return _call("jax_norms_cross_entropy_backward_v1", arrays, types, options)
+    target, names = "jax_norms_cross_entropy_backward_v1", ["d_loss", *STATISTICS]
+    return _call(target, options, with_weight(operands), names, types)
 
 
 def launch_total(options: LossOptions, operands: Arrays, types: Types) -> Arrays:
-    arrays = list(map(with_weight(operands).get, (*_BUFFERS, "factor")))
-    return call_target("jax_norms_cross_entropy_total_v1", arrays, types, **options.attributes)
+    target, names = "jax_norms_cross_entropy_total_v1", ["d_loss", "factor"]
+    return call_on_logits(target, options, with_weight(operands), names, types)

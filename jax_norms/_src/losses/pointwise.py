@@ -142,4 +142,5 @@ def _apply(
     static_count, symbolic_count = (count, 1) if isinstance(count, int) else (1, count)
     options = PointwiseOptions(kind, beta, summed=True, sum_factor=1 / max(static_count, 1))
     factor = reciprocal_count(symbolic_count, compute)
-    return SUMMED.total(frame, options, implementation, factor, keeps_zeros=False, **operands)
+    summed = SUMMED.total(frame, options, implementation, factor, keeps_zeros=False, **operands)
+    return summed["total"]

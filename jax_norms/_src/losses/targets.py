@@ -15,36 +15,44 @@ from jax_norms._src.losses.softmax import narrowed
 
 Reduction = Literal["mean", "sum", "none"]
 REDUCTIONS = ("mean", "sum", "none")
+MAX_LABELS = 256
 
 _ONE_HOT = (
     "Labels are the indices of classes: pass the argmax of one-hot labels, "
-    "and use optax.softmax_cross_entropy for probabilities"
+    "and use soft_cross_entropy for probabilities"
 )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """Arrays with one entry a row, or that broadcast to that."""
+    """Arrays with one entry a row, or that broadcast to that.
 
-    labels: jax.Array
+    With `several` labels a row, `labels` and `kept` have one more axis.
+    """
+
+    labels: jax.Array | None
     mask: jax.Array | None
     kept: jax.Array | None  # Whether the label differs from `ignore_index`.
     weights: jax.Array | None
     denominator: jax.Array | None
     reduction: Reduction = dataclasses.field(metadata={"static": True})
+    several: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def checked(
         cls,
         check: Arguments,
         rows: Shape,
-        labels: ArrayLike,
+        labels: ArrayLike | None,
         mask: ArrayLike | None,
         weights: ArrayLike | None,
         ignore_index: int | None,
         reduction: Reduction,
         denominator: ArrayLike | None,
+        *,
+        needs_labels: bool = True,
+        takes_several: bool = False,
     ) -> "Targets":
         def per_row(name: str, value: ArrayLike | None) -> Any:
             if value is None:
@@ -54,9 +62,15 @@ class Targets:
             return array
 
         reduction = check.choice("reduction", reduction, REDUCTIONS)
-        exact_labels = _checked_labels(check, labels, rows)
         if ignore_index is not None:
             ignore_index = check.integer("ignore_index", ignore_index)
+        narrow_labels = kept = None
+        if labels is not None or needs_labels:
+            exact = _checked_labels(check, labels, rows, takes_several)
+            narrow = _narrow if isinstance(exact, np.ndarray) else _narrow_on_device
+            narrow_labels, kept = jax.tree.map(jnp.asarray, narrow(exact, ignore_index))
+        elif ignore_index is not None:
+            raise check.wrong_value("ignore_index", "come with labels", ignore_index)
         exact_mask, exact_weights = per_row("mask", mask), per_row("weights", weights)
         if denominator is not None:
             if reduction != "mean":
@@ -65,49 +79,51 @@ class Targets:
                 )
             denominator = check.exact_array("denominator", denominator)
             check.shaped("denominator", denominator, (), "a scalar")
-        narrow = _narrow if isinstance(exact_labels, np.ndarray) else _narrow_on_device
-        narrow_labels, kept = narrow(exact_labels, ignore_index)
         return cls(
-            jnp.asarray(narrow_labels),
+            narrow_labels,
             None if mask is None else jnp.asarray(exact_mask.astype(bool)),
-            None if kept is None else jnp.asarray(kept),
+            kept,
             None if weights is None else _on_device(exact_weights),
             None if denominator is None else _on_device(denominator),
             reduction,
+            narrow_labels is not None and narrow_labels.ndim > len(rows),
         )
 
-    def weigh(self, dtype: np.dtype) -> tuple[Arrays, jax.Array]:
-        """The operands with an entry a row, and what each row's loss is multiplied by."""
-        selected = self.kept
+    def weigh(self, dtype: np.dtype, data: jax.Array) -> tuple[Arrays, jax.Array]:
+        """The operands that describe the rows, and what each row's loss is multiplied by.
+
+        Without a label for each row, the rows are those of `data`, which has one more axis.
+        """
+        like = data.any(-1) if self.labels is None or self.several else self.labels
+
+        def for_each_row(array: jax.Array) -> jax.Array:
+            # Unlike `broadcast_to`, this shards the new entries as the rows are.
+            return array if array.shape == like.shape else array * jnp.ones_like(like, array.dtype)
+
+        selected = None if self.several else self.kept
         if self.mask is not None:
-            selected = narrowed(selected, self._for_each_row(self.mask))
+            selected = narrowed(selected, for_each_row(self.mask))
         factor, weightless = jnp.ones((), dtype), None
         if self.weights is not None:
-            factor = self._for_each_row(self.weights).astype(dtype)
+            factor = for_each_row(self.weights).astype(dtype)
             factor = factor if selected is None else jnp.where(selected, factor, 0)
             weightless = factor == 0
 
         if self.reduction == "mean" and self.denominator is None and self.weights is None:
-            count = self.labels.size if selected is None else jnp.sum(selected)
+            count = like.size if selected is None else jnp.sum(selected)
             factor = reciprocal_count(count, dtype)
         elif self.reduction == "mean":
             given = self.denominator
             divisor = jnp.sum(factor) if given is None else given.astype(dtype)
             # A zero divisor excludes every row, so that the loss is 0 even if they hold NaN.
             usable = divisor != 0
-            selected = narrowed(selected, self._for_each_row(usable))
+            selected = narrowed(selected, for_each_row(usable))
             factor = jnp.where(usable, factor, 0) / jnp.where(usable, divisor, 1)
         per_row = {"labels": self.labels, "selected": selected, "weightless": weightless}
-        return present(per_row), factor
-
-    def _for_each_row(self, array: jax.Array) -> jax.Array:
-        if array.shape == self.labels.shape:
-            return array
-        # Unlike `broadcast_to`, this shards the new entries as the labels are.
-        return array * jnp.ones_like(self.labels, array.dtype)
+        return present(per_row | {"kept": self.kept if self.several else None}), factor
 
 
-def _checked_labels(check: Arguments, labels: ArrayLike, rows: Shape) -> Any:
+def _checked_labels(check: Arguments, labels: Any, rows: Shape, takes_several: bool) -> Any:
     exact = check.exact_array("labels", labels)
     if isinstance(labels, list | tuple) and exact.size == 0:
         exact = exact.astype(np.int32)
@@ -116,8 +132,12 @@ def _checked_labels(check: Arguments, labels: ArrayLike, rows: Shape) -> Any:
     if not jnp.issubdtype(exact.dtype, jnp.integer):
         got = f"{exact.dtype} of shape {exact.shape}{advice}"
         raise check.wrong_type("labels", "have an integer dtype", got)
-    if exact.shape != rows:
-        need = f"have shape {rows} (one entry for each row)"
+    if takes_several and exact.ndim > 0 and exact.shape[:-1] == rows:
+        if isinstance(count := exact.shape[-1], int) and not 1 <= count <= MAX_LABELS:
+            need = f"have from 1 to {MAX_LABELS} entries for each row"
+            raise check.wrong_value("labels", need, f"shape {exact.shape}")
+    elif exact.shape != rows:
+        need = f"have shape {rows} (one entry for each row)" + ", or one more axis" * takes_several
         raise check.wrong_value("labels", need, f"{exact.shape}{advice}")
     return exact
 

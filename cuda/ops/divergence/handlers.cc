@@ -1,0 +1,67 @@
+// The handler of soft cross-entropy and distillation, in either direction.
+#include "ffi/target.h"
+#include "ops/softmax/reader.h"
+#include "plan/policy.h"
+
+namespace jax_norms {
+namespace {
+
+constexpr Features kCommon =
+    "logits labels selected class_count softcap temperature teacher probabilities teacher_softcap "
+    "beta label_weight passes_given d_loss d_logits peak total teacher_peak teacher_total "
+    "label_peak "
+    "label_others label_picked student_divergence teacher_divergence segments float64 mixed_dtypes";
+
+double read_fraction(Call& call, const char* name) {
+  const double value = call.option<double>(name);
+  if (!(value >= 0 && value <= 1))
+    throw std::invalid_argument(std::string(name) + " must be from 0 to 1");
+  return value;
+}
+
+Plan run(Call& call) {
+  LogitsReader reader(call);
+  Divergence problem = {};
+  problem.labels = reader.labels.int32s(reader.row_dims);
+  problem.teacher = call.operand("teacher").required().computed_in(reader.dims, reader.compute());
+  problem.d_loss = reader.per_row(call.operand("d_loss"));
+  problem.d_logits = reader.gradient();
+  require(problem.d_loss || !problem.d_logits, "d_logits needs d_loss");
+  problem.probabilities = call.option<bool>("probabilities");
+  problem.teacher_softcap = read_softcap(call, "teacher_softcap");
+  problem.beta = read_fraction(call, "beta");
+  problem.label_weight = read_fraction(call, "label_weight");
+  require(!problem.labels == (problem.label_weight == 0), "labels and label_weight come together");
+  require(!problem.probabilities || (problem.beta == 0 && problem.teacher_softcap == 0),
+          "probabilities take neither beta nor teacher_softcap");
+
+  // Each sum has a place among the operands, and one among the results.
+  const auto take = [&](const char* name, bool given, bool needed = true) {
+    const Buffer operand = call.operand(name), result = call.result(name);
+    if (!(given ? result : operand).absent())
+      throw std::invalid_argument(std::string(name) + " is in the wrong place");
+    return reader.per_row(!given ? result : needed ? operand.required() : operand);
+  };
+  const int64_t given = call.option<int64_t>("passes_given");
+  require(given >= 0 && given <= 2, "passes_given must be 0, 1 or 2");
+  problem.normalizers_given = given >= 1;
+  problem.divergences_given = given == 2;
+  problem.normalizers = {take("peak", given),
+                         take("total", given),
+                         take("teacher_peak", given),
+                         take("teacher_total", given),
+                         take("label_peak", given, problem.labels),
+                         take("label_others", given, problem.labels),
+                         take("label_picked", given, problem.labels)};
+  problem.divergences = {take("student_divergence", given == 2),
+                         take("teacher_divergence", given == 2, false)};
+  static_cast<LogitRows&>(problem) = reader.finish();
+  Plan plan = select(problem, call.finish(kCommon));
+  if (problem.passes() == 0) plan.launches.clear();
+  return plan;
+}
+
+const Register<run> kTarget("jax_norms_divergence_v1");
+
+}  // namespace
+}  // namespace jax_norms

@@ -1,0 +1,60 @@
+// Takes the buffers and options that the handlers of all ops on a softmax have.
+#pragma once
+
+#include <cmath>
+
+#include "ffi/call.h"
+#include "ops/softmax/logits.h"
+
+namespace jax_norms {
+
+inline double read_softcap(Call& call, const char* name) {
+  const double softcap = call.option<double>(name);
+  if (!std::isfinite(softcap) || softcap < 0)
+    throw std::invalid_argument(std::string(name) + " must be finite and at least 0");
+  return softcap;
+}
+
+inline double read_temperature(Call& call) {
+  const double temperature = call.option_or("temperature", 1.0);
+  require(std::isfinite(temperature) && temperature > 0, "temperature must be finite and positive");
+  return temperature;
+}
+
+// A call's first operands are `logits`, of shape [segments, rows, classes, inner], `labels` and
+// `selected`. Its last may be `class_count`. With no parameters, segments are only more rows.
+class LogitsReader {
+ public:
+  explicit LogitsReader(Call& call)
+      : logits(call.operand("logits")), labels(call.operand("labels")), call_(call) {
+    const auto [segments, rows, classes, inner] = logits.dims<4>();
+    dims = {segments, rows, classes, inner};
+    row_dims = {segments, rows, inner};
+    rows_ = {.rows = segments * rows,
+             .classes = reducible(classes),
+             .inner = inner,
+             .softcap = read_softcap(call, "softcap"),
+             .temperature = read_temperature(call),
+             .logits = logits.exactly(dims, logits.dtype()),
+             .selected = call.operand("selected").bools(row_dims)};
+  }
+
+  DType compute() const { return compute_dtype(logits.dtype()); }
+  Array per_row(const Buffer& buffer) const { return buffer.exactly(row_dims, compute()); }
+  Array gradient() { return call_.result("d_logits").exactly(dims, logits.dtype()); }
+
+  // It comes after the op's own operands.
+  LogitRows finish() {
+    if (call_.has_operand()) rows_.class_count = call_.operand("class_count").int32s(row_dims);
+    return rows_;
+  }
+
+  const Buffer logits, labels;
+  Dims dims, row_dims;
+
+ private:
+  Call& call_;
+  LogitRows rows_;
+};
+
+}  // namespace jax_norms

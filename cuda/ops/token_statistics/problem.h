@@ -1,0 +1,38 @@
+// The log-probabilities, entropy and argmax of each row's softmax.
+#pragma once
+
+#include "ops/softmax/logits.h"
+
+namespace jax_norms {
+
+constexpr int kMaxLabels = 256;
+
+struct LabelledRows : LogitRows {
+  const int32_t* labels;  // [rows, labels_per_row], or null. Those out of range are passed over.
+  int labels_per_row;
+};
+
+// The sums are those of MomentSoftmax, without the term of the row's first label. Each result may
+// be null. Those of parts of a row that lie on several devices can be merged.
+struct TokenStatistics : LabelledRows {
+  Array peak, others, moment;
+  Array picked;  // Like `labels`: z[label], or 0.
+  int32_t* argmax;
+};
+
+// d_logits = exp(z - peak) * (factor + gap_factor * (peak - z)) * dz / dlogits. At each label, the
+// matching entry of `at_labels` takes the place of all but the last factor. A row that is not
+// selected gets zeros.
+struct TokenGradient : LabelledRows {
+  Array peak, factor;
+  Array gap_factor;  // Null for 0.
+  Array picked, at_labels;
+  Array d_logits;
+};
+
+namespace token_statistics {
+extern const Family<TokenStatistics> kStagedRows;
+extern const Family<TokenGradient> kStagedRowsGradient;
+}  // namespace token_statistics
+
+}  // namespace jax_norms

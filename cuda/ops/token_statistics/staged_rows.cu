@@ -1,0 +1,185 @@
+// Token statistics in one read of the logits, and their gradient in another.
+#include "device/element.cuh"
+#include "ops/softmax/staged_logits.cuh"
+#include "plan/tuning.h"
+
+namespace jax_norms::token_statistics {
+namespace {
+
+template <typename F>
+constexpr int kMinBlocks = F::kChunk > 2 ? 2 : 1;
+
+// The first of a thread's largest values.
+template <typename Real>
+struct Leader {
+  Real value = -kInfinity<Real>;
+  uint32_t column = 0;
+
+  // The first column of the row that has the value `peak`, or 0 if none has.
+  __device__ __forceinline__ uint32_t first_in_row(Real peak, StagedReducer<Real>& reducer) const {
+    // In two halves, since a float does not hold every column.
+    constexpr Real kNone = -kInfinity<Real>;
+    const bool leads = value == peak;
+    const Real high = column >> 16, low = column & 0xffff;
+    const Real first_high = -reducer.template reduce<Max>(leads ? -high : kNone);
+    const Real first_low =
+        -reducer.template reduce<Max>(leads && high == first_high ? -low : kNone);
+    if (isinf(first_high)) return 0;
+    return static_cast<uint32_t>(first_high) << 16 | static_cast<uint32_t>(first_low);
+  }
+};
+
+// The row's first block reads them on their own, so their number costs the pass nothing.
+template <typename F>
+__device__ __forceinline__ void pick_labels(const TokenStatistics& problem,
+                                            const LogitTransform<typename F::Real>& transform,
+                                            const StagedLogits<F>& row, int threads) {
+  using Real = typename F::Real;
+#pragma unroll 1
+  for (int k = row.place.rank; k < problem.labels_per_row; k += threads) {
+    const int64_t entry = row.row * problem.labels_per_row + k;
+    const uint32_t label = row.selected ? problem.labels[entry] : kNoLabel;
+    Loading<F> loading;
+    if (label < row.classes) loading.start(problem.logits, row.row * problem.classes + label);
+    Real z[] = {loading.value(problem.logits)};
+    transform.apply(z);
+    problem.picked.as<Real>()[entry] = z[0];
+  }
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F>)
+    token_statistics_kernel(const __grid_constant__ TokenStatistics problem,
+                            const __grid_constant__ LogitTransform<typename F::Real> transform,
+                            const __grid_constant__ StagedRows layout) {
+  using Real = typename F::Real;
+  constexpr int kCount = StagedLogits<F>::kCount;
+  const StagedLogits<F> row(problem, layout);
+  const auto fetch = [&](const auto& batch) { row.fetch(batch, 0, problem.logits); };
+  if (row.selected) row.start(fetch);
+  if (problem.picked && row.exists && row.place.block == 0)
+    pick_labels(problem, transform, row, layout.per_row.threads);
+
+  MomentSoftmax<Real> softmax;
+  Leader<Real> leader;
+  uint32_t argmax = 0;
+  if (row.reduces(layout)) {
+    StagedReducer<Real> reducer(layout.per_row, row.place.block);
+    if (row.selected) {
+      const uint32_t label =
+          problem.labels ? problem.labels[row.row * problem.labels_per_row] : kNoLabel;
+      row.for_each_batch(fetch, [&](const auto& batch) {
+        Real z[kCount];
+        row.read_z(batch, 0, problem.logits, transform, z);
+        const Real highest = row.highest(z);
+        if (problem.argmax && highest > leader.value) {
+          uint32_t first = 0;
+#pragma unroll
+          for (int i = kCount - 1; i >= 0; --i) first = z[i] == highest ? i : first;
+          leader = {highest, row.column_of(batch, first)};
+        }
+        softmax.raise_peak(fmax(softmax.peak, highest));
+        problem.moment ? row.template add_terms<true>(batch, z, label, softmax)
+                       : row.add_terms(batch, z, label, softmax);
+      });
+    }
+    softmax.raise_peak(reducer.template reduce<Max>(softmax.peak));
+    Real sums[] = {softmax.others, softmax.moment};
+    reducer.template reduce<Sum>(sums);
+    softmax.others = sums[0];
+    softmax.moment = sums[1];
+    if (problem.argmax) argmax = leader.first_in_row(softmax.peak, reducer);
+  }
+
+  if (!row.exists || !row.place.leads()) return;
+  if (problem.peak) problem.peak.as<Real>()[row.row] = row.selected ? softmax.peak : 0;
+  if (problem.others) problem.others.as<Real>()[row.row] = softmax.others;
+  if (problem.moment) problem.moment.as<Real>()[row.row] = softmax.moment;
+  if (problem.argmax) problem.argmax[row.row] = argmax;
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F>)
+    token_gradient_kernel(const __grid_constant__ TokenGradient problem,
+                          const __grid_constant__ LogitTransform<typename F::Real> transform,
+                          const __grid_constant__ StagedRows layout) {
+  using Real = typename F::Real;
+  const StagedLogits<F> row(problem, layout);
+  if (!row.selected) return row.store_zeros(problem.d_logits);
+  const auto fetch = [&](const auto& batch) { row.fetch(batch, 0, problem.logits); };
+  row.start(fetch);
+  const auto scaled = [&](Array factors) {
+    return factors ? factors.as<Real>()[row.row] * transform.inverse_temperature : 0;
+  };
+  const Real peak = problem.peak.as<Real>()[row.row];
+  const Real factor = scaled(problem.factor), gap_factor = scaled(problem.gap_factor);
+  const auto uncapped = [&](Real z) {
+    const Real gap = fmin(peak - z, kMaxGap<Real>);
+    return fast_exp(z - peak) * fma(gap_factor, gap, factor);
+  };
+  row.for_each_batch(fetch, [&](const auto& batch) {
+    Real values[StagedLogits<F>::kCount];
+    row.read(batch, 0, problem.logits, 0, values);
+    transform.apply(values);
+    if (transform.caps()) {
+#pragma unroll
+      for (Real& z : values) z = uncapped(z) * transform.cap_slope(z);
+    } else {
+#pragma unroll
+      for (Real& z : values) z = uncapped(z);
+    }
+    row.store_gradient(batch, problem.d_logits, values);
+  });
+}
+
+constexpr int kLabelsBlock = 256;
+
+// A thread for each label. Those of a label that repeats store the same value.
+template <typename F>
+__global__ void __launch_bounds__(kLabelsBlock)
+    label_gradient_kernel(const __grid_constant__ TokenGradient problem,
+                          const __grid_constant__ LogitTransform<typename F::Real> transform) {
+  using Real = typename F::Real;
+  const int64_t entry = int64_t{blockIdx.x} * kLabelsBlock + threadIdx.x;
+  const int64_t row = entry / problem.labels_per_row;
+  if (row >= problem.rows || (problem.selected && !problem.selected[row])) return;
+  const int32_t label = problem.labels[entry];
+  if (label < 0 || label >= problem.classes) return;
+  if (problem.class_count && label >= problem.class_count[row]) return;
+  store_element<F>(
+      problem.d_logits, row * problem.classes + label,
+      problem.at_labels.as<Real>()[entry] * transform.slope(problem.picked.as<Real>()[entry]));
+}
+
+constexpr Refusal kMiddleAxis = "the classes are not on the last axis";
+
+Refusal plan_statistics(const TokenStatistics& problem, Planner& planner) {
+  if (problem.inner > 1) return kMiddleAxis;
+  const StagedRows layout = tuning::softmax_rows(problem, {.measures = true}, planner);
+  with_format(problem.logits.dtype, [&]<typename F>(F) {
+    planner.launch(token_statistics_kernel<F>, layout.launch_shape(), problem,
+                   {problem.softcap, problem.temperature}, layout);
+  });
+  return kPlanned;
+}
+
+Refusal plan_gradient(const TokenGradient& problem, Planner& planner) {
+  if (problem.inner > 1) return kMiddleAxis;
+  const StagedRows layout = tuning::softmax_rows(problem, {}, planner);
+  with_format(problem.logits.dtype, [&]<typename F>(F) {
+    const LogitTransform<typename F::Real> transform(problem.softcap, problem.temperature);
+    planner.launch(token_gradient_kernel<F>, layout.launch_shape(), problem, transform, layout);
+    if (!problem.labels) return;
+    planner.launch(label_gradient_kernel<F>,
+                   {ceil_div(problem.rows * problem.labels_per_row, kLabelsBlock), kLabelsBlock},
+                   problem, transform);
+  });
+  return kPlanned;
+}
+
+}  // namespace
+
+const Family<TokenStatistics> kStagedRows = {.name = "staged_rows", .plan = plan_statistics};
+const Family<TokenGradient> kStagedRowsGradient = {.name = "staged_rows", .plan = plan_gradient};
+
+}  // namespace jax_norms::token_statistics

@@ -1,0 +1,61 @@
+"""The operands and options of cross-entropy, and its arithmetic on the statistics of a row."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.losses.softmax import (
+    CLASS_COUNT,
+    LOGITS,
+    PER_ROW,
+    TARGETS,
+    SoftmaxOptions,
+    log_sum_and_gap,
+)
+
+OPERANDS = {"logits": LOGITS, **dict.fromkeys((*TARGETS, "d_loss"), PER_ROW), **CLASS_COUNT}
+STATISTICS = ("peak", "others", "picked")  # See SoftmaxStatistics in cuda/ops/cross_entropy.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossOptions(SoftmaxOptions):
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        own = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
+        return {"all_classes": self.classes, **own, **super().attributes}
+
+
+def loss_from(options: LossOptions, statistics: Arrays, origin: Any = 0) -> jax.Array:
+    """`origin` is what the statistics' z is measured from."""
+    log_sum, gap = log_sum_and_gap(*(statistics[name] for name in STATISTICS))
+    loss = log_sum
+    if options.label_smoothing != 1:
+        loss += (1 - options.label_smoothing) * gap
+    if options.label_smoothing != 0:
+        loss += options.label_smoothing * statistics["spread"]
+    if options.z_loss != 0:
+        loss += options.z_loss * jnp.square(origin + statistics["peak"] + log_sum)
+    return loss
+
+
+def gradient_from(
+    options: LossOptions, statistics: Arrays, origin: Any = 0
+) -> tuple[jax.Array, jax.Array]:
+    """The factor of `exp(z - peak)` in the gradient of z, and the label's entry.
+
+    Smoothing also takes its share from every entry.
+    """
+    peak, others, picked = (statistics[name] for name in STATISTICS)
+    label_term, smoothing = jnp.exp(picked - peak), options.label_smoothing
+    total, z_slope = others + label_term, jnp.zeros_like(peak)
+    if options.z_loss != 0:
+        z_slope = 2 * options.z_loss * (origin + peak + log_sum_and_gap(peak, others, picked)[0])
+    # Written with `others`, since the label's probability less its target would cancel.
+    at_label = (label_term * (z_slope + smoothing) - (1 - smoothing) * others) / total
+    return (1 + z_slope) / total, at_label

@@ -1,0 +1,167 @@
+"""The kernels behind soft cross-entropy and distillation."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays, Kernel, Types
+from jax_norms._src.core.op import Op
+from jax_norms._src.losses.class_shard import ClassShard, on_class_shards
+from jax_norms._src.losses.divergence_passes import (
+    DIVERGENCES,
+    LABEL_SUMS,
+    NORMALIZERS,
+    DivergenceOptions,
+    Passes,
+    loss_from,
+    spoiled_by_label,
+    sums_of_loss,
+)
+from jax_norms._src.losses.softmax import (
+    CLASS_COUNT,
+    CLASSES,
+    LOGITS,
+    PER_ROW,
+    TARGETS,
+    call_on_logits,
+    finite_if_weightless,
+    narrowed,
+    only_where,
+    with_weight,
+)
+
+_SUMS = dict.fromkeys(NORMALIZERS + DIVERGENCES, PER_ROW)
+_OPERANDS = {"logits": LOGITS, "teacher": LOGITS, **dict.fromkeys((*TARGETS, "d_loss"), PER_ROW)}
+_GRADIENTS = {"d_logits": LOGITS, "d_teacher": LOGITS}
+
+
+def _reference(frame: Frame, options: DivergenceOptions, **operands: jax.Array) -> Arrays:
+    # Computed again, so that higher derivatives see through them.
+    operands = {name: x for name, x in operands.items() if name not in _SUMS}
+    if (weightless := operands.pop("weightless", None)) is not None:
+        trial = _reference(frame, options, **jax.lax.stop_gradient(operands))
+        usable = ~weightless | jnp.isfinite(trial["loss"])
+        operands["selected"] = narrowed(operands.get("selected"), usable)
+    if "d_loss" in operands:
+        operands["d_loss"] = spoiled_by_label(options, operands, operands["d_loss"])
+    results = Passes(frame, options, operands).results()
+    return results | {"loss": loss_from(options, results, operands)}
+
+
+def _launch_passes(options: DivergenceOptions, operands: Arrays, types: Types) -> Arrays:
+    logits, teacher = operands["logits"], operands["teacher"]
+    compute = compute_dtype(logits.dtype, teacher.dtype)
+    given = ("peak" in operands) + ("student_divergence" in operands)
+    names = [
+        n for n in _SUMS if n not in operands and ("labels" in operands or n not in LABEL_SUMS)
+    ]
+    if "d_teacher" in types:  # XLA computes it, from the logits and all sums.
+        options = dataclasses.replace(options, overwrites_logits=False)
+    else:
+        names = [name for name in names if name in types]
+    arrays = dict(operands)
+    if compute == jnp.float64:
+        arrays |= {"logits": logits.astype(compute), "teacher": teacher.astype(compute)}
+    per_row = jax.ShapeDtypeStruct((*logits.shape[:2], 1), compute)
+    gradient = jax.ShapeDtypeStruct(logits.shape, arrays["logits"].dtype)
+    results = call_on_logits(
+        "jax_norms_divergence_v1",
+        options,
+        arrays,
+        ["teacher", "d_loss", *_SUMS],
+        {"d_logits": gradient if "d_logits" in types else None}
+        | {name: per_row if name in names else None for name in _SUMS},
+        passes_given=given,
+    )
+    if "d_teacher" in types:
+        known = {n: x if x.ndim == 4 else x[..., None] for n, x in (operands | results).items()}
+        d_teacher = Passes(Frame(LOGITS), options, known).results()["d_teacher"]
+        results["d_teacher"] = only_where(known["d_loss"] != 0, d_teacher)
+    return {name: results[name].astype(types[name].dtype) for name in types}
+
+
+def _for_passes(options: DivergenceOptions, operands: Arrays) -> Arrays:
+    """The passes give no gradient where `d_loss` is 0, and pass over a label that is not theirs."""
+    if "d_loss" not in operands:
+        return operands
+    d_loss = spoiled_by_label(options, operands, operands["d_loss"])
+    return operands | {"d_loss": only_where(with_weight(operands).get("selected"), d_loss)}
+
+
+def _launch(options: DivergenceOptions, operands: Arrays, types: Types) -> Arrays:
+    rest = {name: t for name, t in types.items() if name != "loss"}
+    if "loss" in types:
+        rest |= dict.fromkeys(sums_of_loss(options), types["loss"])
+    results = _launch_passes(options, _for_passes(options, operands), rest)
+    if "loss" in types:
+        results["loss"] = finite_if_weightless(operands, loss_from(options, results, operands))
+    return results
+
+
+def _passes_reference(frame: Frame, options: DivergenceOptions, **operands: jax.Array) -> Arrays:
+    results = Passes(frame, options, operands).results()
+    for name in filter(results.__contains__, _GRADIENTS):
+        results[name] = only_where(operands["d_loss"] != 0, results[name])
+    return {name: x for name, x in results.items() if name not in operands}
+
+
+PASSES = Kernel(
+    "divergence_passes",
+    operands={n: d for n, d in _OPERANDS.items() if n != "weightless"} | CLASS_COUNT | _SUMS,
+    results=_GRADIENTS | _SUMS,
+    whole=(CLASSES,),
+    reference=_passes_reference,
+    launch=_launch_passes,
+)
+
+
+def _merged_normalizers(shard: ClassShard, own: Arrays) -> Arrays:
+    scaled = {"peak": "total", "teacher_peak": "teacher_total", "label_peak": "label_others"}
+    names = [name for name in scaled if name in own]
+    peaks = dict(zip(names, shard.peak(jnp.stack([own[name] for name in names])), strict=True))
+    terms = {name: x for name, x in own.items() if name not in peaks}
+    for name, peak in peaks.items():
+        terms[scaled[name]] *= jnp.exp(own[name] - peak)
+    return peaks | shard.sums(terms)
+
+
+def on_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
+    if not shard.across:
+        return shard.run(DIVERGENCE.forward, operands, wanted)
+    known = shard.own(_for_passes(shard.options, operands))
+    if "peak" not in known:  # The backward kernel is given the merged sums.
+        known |= _merged_normalizers(shard, shard.run(PASSES, known, NORMALIZERS))
+        known |= shard.sums(shard.run(PASSES, known, DIVERGENCES))
+    results = known | {
+        "loss": finite_if_weightless(operands, loss_from(shard.options, known, operands))
+    }
+    if gradients := set(_GRADIENTS).intersection(wanted):
+        results |= shard.run(PASSES, known, gradients)
+    return {name: results[name] for name in wanted}
+
+
+DIVERGENCE: Op = Op(
+    forward=Kernel(
+        "divergence_forward",
+        operands=_OPERANDS,
+        results={**_GRADIENTS, "loss": PER_ROW, **_SUMS},
+        whole=(),
+        reference=_reference,
+        launch=_launch,
+        on_shards=on_class_shards(on_shard),
+    ),
+    backward=Kernel(
+        "divergence_backward",
+        operands=_OPERANDS | _SUMS,
+        results=_GRADIENTS,
+        whole=(),
+        reference=_reference,
+        launch=_launch,
+        on_shards=on_class_shards(on_shard),
+    ),
+    outputs=("loss",),
+)

@@ -1,0 +1,250 @@
+"""The three passes of soft cross-entropy and distillation, in `jax.numpy`.
+
+The first finds what normalizes each row, the second the divergences, and the third the gradient.
+cuda/ops/divergence/problem.h defines their sums. A pass is skipped if its results are given.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.frame import Frame
+from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.core.op import nan_where
+from jax_norms._src.losses.softmax import (
+    CLASSES,
+    SoftmaxOptions,
+    bounded,
+    class_mask,
+    columns,
+    finite_peak,
+    in_range,
+    log_sum_and_gap,
+    only_where,
+    own_classes,
+    read_z,
+)
+
+LABEL_SUMS = ("label_peak", "label_others", "label_picked")
+NORMALIZERS = ("peak", "total", "teacher_peak", "teacher_total", *LABEL_SUMS)
+DIVERGENCES = ("student_divergence", "teacher_divergence")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DivergenceOptions(SoftmaxOptions):
+    probabilities: bool = False  # Whether the teacher is those, and not logits.
+    teacher_softcap: float | None = None
+    beta: float = 0.0
+    label_weight: float = 0.0
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes | {
+            "probabilities": self.probabilities,
+            "teacher_softcap": self.teacher_softcap or 0.0,
+            "beta": self.beta,
+            "label_weight": self.label_weight,
+        }
+
+    @property
+    def weights(self) -> tuple[float, float]:
+        """Those of the student's divergence and of the teacher's, in the loss."""
+        mixes = 0 < self.beta < 1
+        return (1 - self.beta, self.beta) if mixes else (self.beta, 1 - self.beta)
+
+
+def _log_ratio(log_p: jax.Array, log_q: jax.Array, share: float, other: float) -> jax.Array:
+    """Each class's `log(p / m)`, for `m = share * p + other * q`. It is finite where p is 0."""
+    if share == 0:
+        counts = jnp.exp(log_p) > 0
+        return jnp.where(counts, log_p, 0) - jnp.where(counts, log_q, 0)
+    log_p, log_q = -bounded(-log_p), -bounded(-log_q)
+    top = jnp.maximum(*jax.lax.stop_gradient((log_p, log_q)))
+    mixture = share * jnp.exp(log_p - top) + other * jnp.exp(log_q - top)
+    # The shares may not add up to 1 once they are rounded, and equal models must give 0.
+    both = share * jnp.ones((), top.dtype) + other
+    return (log_p - top) - jnp.log(mixture / both)
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    frame: Frame
+    options: DivergenceOptions
+    operands: Arrays
+
+    def results(self) -> Arrays:
+        """All sums, and with `d_loss` the gradients."""
+        sums = {name: x for name, x in self.operands.items() if name in NORMALIZERS + DIVERGENCES}
+        if "peak" not in sums:
+            sums |= self._normalizers()
+        if "student_divergence" not in sums:
+            sums |= self._divergences(sums)
+        gradients = self._gradients(sums) if "d_loss" in self.operands else {}
+        return {
+            n: only_where(self.operands.get("selected"), x) for n, x in sums.items()
+        } | gradients
+
+    def _reader(self, **changes: Any) -> Callable[[jax.Array], jax.Array]:
+        options = dataclasses.replace(self.options, **changes)
+        selected = self.operands.get("selected")
+        is_class = class_mask(self.frame, options, self.operands)
+        return lambda logits: read_z(options, logits, selected, is_class)
+
+    @functools.cached_property
+    def _wide(self) -> Arrays:
+        """Cast once, so that a gradient is rounded once."""
+        arrays = {name: self.operands[name] for name in ("logits", "teacher")}
+        dtype = compute_dtype(*(array.dtype for array in arrays.values()))
+        return {name: array.astype(dtype) for name, array in arrays.items()}
+
+    def _read_teacher(self, teacher: jax.Array) -> jax.Array:
+        if not self.options.probabilities:
+            return self._reader(softcap=self.options.teacher_softcap)(teacher)
+        is_class = class_mask(self.frame, self.options, self.operands)
+        return only_where(is_class, self._reader(softcap=None, temperature=1.0)(teacher))
+
+    @functools.cached_property
+    def _z(self) -> jax.Array:
+        return self._reader()(self._wide["logits"])
+
+    @functools.cached_property
+    def _teacher(self) -> jax.Array:
+        return self._read_teacher(self._wide["teacher"])
+
+    def _sum(self, terms: jax.Array) -> jax.Array:
+        return jnp.sum(terms, self.frame.axes(CLASSES), keepdims=True)
+
+    def _is_label(self) -> jax.Array:
+        labels = self.operands["labels"]
+        known = in_range(labels, own_classes(self.frame, self.options, self.operands))
+        return (columns(self.frame, self._z) == labels) & known
+
+    def _normalizers(self) -> Arrays:
+        peak = finite_peak(self.frame, self._z)
+        sums = {"peak": peak, "total": self._sum(jnp.exp(self._z - peak))}
+        if self.options.probabilities:
+            sums["teacher_total"] = self._sum(self._teacher)
+            sums["teacher_peak"] = jnp.zeros_like(sums["teacher_total"])
+        else:
+            sums["teacher_peak"] = finite_peak(self.frame, self._teacher)
+            sums["teacher_total"] = self._sum(jnp.exp(self._teacher - sums["teacher_peak"]))
+        if "labels" in self.operands:
+            z, is_label = self._reader(temperature=1.0)(self._wide["logits"]), self._is_label()
+            picked, highest = self._sum(jnp.where(is_label, z, 0)), finite_peak(self.frame, z)
+            # When the label leads, measuring from it keeps the digits of a tiny gradient.
+            peak = jnp.where(picked == highest, picked, highest)
+            others = self._sum(jnp.where(is_label, 0, jnp.exp(z - peak)))
+            sums |= dict(zip(LABEL_SUMS, (peak, others, picked), strict=True))
+        return sums
+
+    def _logs(self, sums: Arrays) -> tuple[jax.Array, jax.Array]:
+        """`log(p)` and `log(q)`. For probabilities, `q` itself."""
+
+        def log_softmax(z: jax.Array, prefix: str) -> jax.Array:
+            total = only_where(self.operands.get("selected"), sums[f"{prefix}total"], 1)
+            return (z - sums[f"{prefix}peak"]) - jnp.log(total)
+
+        if self.options.probabilities:
+            return log_softmax(self._z, ""), self._teacher
+        return log_softmax(self._z, ""), log_softmax(self._teacher, "teacher_")
+
+    def _divergences(self, sums: Arrays) -> Arrays:
+        (log_p, teacher), beta = self._logs(sums), self.options.beta
+
+        def divergence(own: jax.Array, other: jax.Array, share: float, rest: float) -> jax.Array:
+            if rest == 0:
+                return jnp.zeros_like(sums["total"])
+            terms = jnp.exp(own) * _log_ratio(own, other, share, rest)
+            # The surplus would add up to 0, were both normalized exactly. It cancels that error.
+            return self._sum(terms + (jnp.exp(other) - jnp.exp(own)) if share == 0 else terms)
+
+        if self.options.probabilities:
+            terms = -teacher * _unless_both_impossible(log_p, teacher)
+            both = jnp.zeros_like(sums["total"]), self._sum(terms)
+        else:
+            both = (
+                divergence(log_p, teacher, 1 - beta, beta),
+                divergence(teacher, log_p, beta, 1 - beta),
+            )
+        return dict(zip(DIVERGENCES, both, strict=True))
+
+    def _gradients(self, sums: Arrays) -> Arrays:
+        options, logits = self.options, self._wide["logits"]
+        (log_p, teacher), beta = self._logs(sums), options.beta
+
+        def slope(
+            own: jax.Array, other: jax.Array, share: float, rest: float, divergence: str
+        ) -> jax.Array:
+            if rest == 0:
+                return jnp.exp(own) - jnp.exp(other)
+            centred = _log_ratio(own, other, share, rest) - sums[divergence]
+            return (share or 1) * jnp.exp(own) * centred
+
+        if options.probabilities:
+            d_z = sums["teacher_total"] * jnp.exp(log_p) - teacher
+            d_teacher = -_unless_both_impossible(log_p, teacher)
+        else:
+            d_z = slope(log_p, teacher, 1 - beta, beta, "student_divergence")
+            d_teacher = slope(teacher, log_p, beta, 1 - beta, "teacher_divergence")
+
+        def student(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return self._reader()(logits), self._reader(temperature=1.0)(logits)
+
+        (_, cold), pull_back = jax.vjp(student, logits)
+        d_cold = jnp.zeros_like(cold)
+        if "labels" in self.operands:
+            peak, others, picked = (sums[name] for name in LABEL_SUMS)
+            terms = jnp.where(self._is_label(), -others, jnp.exp(cold - peak))
+            d_cold = options.label_weight * terms / (others + jnp.exp(picked - peak))
+        d_loss = self.operands["d_loss"]
+        factor = d_loss * (1 - options.label_weight)
+        _, pull_teacher = jax.vjp(self._read_teacher, self._wide["teacher"])
+        return {
+            "d_logits": pull_back((factor * d_z, d_loss * d_cold))[0].astype(
+                self.operands["logits"].dtype
+            ),
+            "d_teacher": pull_teacher(factor * d_teacher)[0].astype(self.operands["teacher"].dtype),
+        }
+
+
+def _unless_both_impossible(log_p: jax.Array, probabilities: jax.Array) -> jax.Array:
+    return jnp.where((probabilities == 0) & (log_p < jnp.finfo(log_p.dtype).min), 0, log_p)
+
+
+def spoiled_by_label(options: DivergenceOptions, operands: Arrays, values: jax.Array) -> jax.Array:
+    """`values`, times NaN in the selected rows whose label is out of range."""
+    if "labels" not in operands:
+        return values
+    labels = only_where(operands.get("selected"), operands["labels"])
+    return values * nan_where(~in_range(labels, options.classes), values.dtype)
+
+
+def sums_of_loss(options: DivergenceOptions) -> list[str]:
+    """Those that `loss_from` reads."""
+    weighed = [name for w, name in zip(options.weights, DIVERGENCES, strict=True) if w]
+    totals = ["total"] if options.probabilities else ["total", "teacher_total"]
+    return [*totals, *weighed, *(LABEL_SUMS if options.label_weight else ())]
+
+
+def loss_from(options: DivergenceOptions, sums: Arrays, operands: Arrays) -> jax.Array:
+    selected = operands.get("selected")
+    pairs = zip(options.weights, DIVERGENCES, strict=True)
+    divergence = functools.reduce(jnp.add, (w * sums[name] for w, name in pairs if w))
+    usable = sums["total"] > 0
+    if not options.probabilities:
+        usable &= sums["teacher_total"] > 0
+        # Rounding may take it below 0. The gradient stays what it was.
+        divergence -= jnp.minimum(jax.lax.stop_gradient(divergence), 0)
+    divergence *= nan_where(~only_where(selected, usable, True), divergence.dtype)
+    loss = divergence
+    if "labels" in operands:
+        labelled = jnp.add(*log_sum_and_gap(*(sums[name] for name in LABEL_SUMS)))
+        loss = options.label_weight * labelled
+        if options.label_weight != 1:
+            loss += (1 - options.label_weight) * divergence
+    return only_where(selected, spoiled_by_label(options, operands, loss))

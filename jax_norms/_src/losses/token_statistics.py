@@ -1,0 +1,150 @@
+"""Log-probabilities, logsumexp, entropy and argmax in one read of the logits."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.frame import ROWS, Frame, Shape
+from jax_norms._src.core.kernel import Arrays, Implementation
+from jax_norms._src.core.op import nan_where
+from jax_norms._src.core.uses import use
+from jax_norms._src.losses.softmax import (
+    CLASSES,
+    LOGITS,
+    MAX_GAP,
+    PER_ROW,
+    SoftmaxOptions,
+    bounded,
+    checked_softmax,
+    in_range,
+    narrowed,
+    only_where,
+)
+from jax_norms._src.losses.targets import Reduction, Targets
+from jax_norms._src.losses.token_sums import LABELS, PER_LABEL, TOKEN_SUMS, first_label
+
+TOKEN_OPERANDS = {"labels": PER_LABEL, "kept": PER_LABEL, "selected": PER_ROW}
+FIELDS = {"log_prob": PER_LABEL, **dict.fromkeys(("logsumexp", "entropy", "argmax"), PER_ROW)}
+
+
+class TokenStatistics(NamedTuple):
+    """What `token_statistics` finds for each row, with `p = softmax(z)`.
+
+    Attributes:
+      log_prob: `z[label] - logsumexp(z)`, in the shape of the labels. None without labels.
+      logsumexp: That of `z`.
+      entropy: `-sum(p * log(p))`, in nats. A class whose probability is 0 is left out.
+      argmax: The first class that has the largest `z`, as int32.
+    """
+
+    log_prob: jax.Array | None
+    logsumexp: jax.Array
+    entropy: jax.Array
+    argmax: jax.Array
+
+
+def token_statistics(
+    logits: ArrayLike,
+    labels: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    ignore_index: int | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    num_classes: int | None = None,
+    implementation: Implementation = None,
+) -> TokenStatistics:
+    """Each row's log-probabilities, logsumexp, entropy and argmax, in one read of `logits`.
+
+    The three floating statistics are differentiable, and in float32 (float64 for float64 logits).
+    Under `jit`, one that nothing uses is not computed. An excluded row has 0 in every field and
+    reaches no gradient, whatever it holds.
+
+    Args:
+      logits: A floating array with the classes on its last axis.
+      labels: Integers in the shape of the rows, or with one more axis of up to 256 labels a row,
+        which may repeat. One that is out of range gives NaN.
+      mask: Shaped like the rows, or of their rank and broadcasting to them. Rows where it is zero
+        are excluded.
+      ignore_index: Rows with this label are excluded. With several labels a row, it only zeroes
+        single entries of `log_prob`.
+
+    The other arguments are those of `cross_entropy`.
+    """
+    check = Arguments("token_statistics")
+    logits = check.floating("logits", logits)
+    check.reduced_axes(-1, logits.shape)
+    targets = checked_tokens(check, logits.shape[:-1], labels, mask, ignore_index)
+    softmax = checked_softmax(
+        check, logits.shape[-1], logits.dtype, temperature, softcap, num_classes
+    )
+    return use(check, implementation, _apply, logits, targets, SoftmaxOptions(**softmax))
+
+
+def checked_tokens(
+    check: Arguments,
+    rows: Shape,
+    labels: ArrayLike | None,
+    mask: ArrayLike | None,
+    ignore_index: int | None,
+    reduction: Reduction = "none",
+    denominator: ArrayLike | None = None,
+) -> Targets:
+    arguments = labels, mask, None, ignore_index, reduction, denominator
+    needs_labels = reduction != "none"
+    return Targets.checked(check, rows, *arguments, needs_labels=needs_labels, takes_several=True)
+
+
+def with_label_axis(targets: Targets, per_row: Arrays) -> Arrays:
+    if "labels" in per_row and not targets.several:
+        return per_row | {"labels": per_row["labels"][..., None]}
+    return per_row
+
+
+def statistics_from(frame: Frame, options: SoftmaxOptions, sums: Arrays, targets: Arrays) -> Arrays:
+    """The fields of `TokenStatistics`, from the results of `TOKEN_SUMS`."""
+    selected, peak = targets.get("selected"), jax.lax.stop_gradient(sums["peak"])
+    first, has_first = peak, jnp.zeros_like(peak, bool)
+    if "labels" in targets:
+        known = in_range(targets["labels"], options.classes)
+        first, has_first = first_label(frame, sums["picked"]), first_label(frame, known)
+    has_first = only_where(selected, has_first, True)  # An excluded row has one class, at 0.
+
+    # When the label leads, measuring from it keeps the digits of a tiny gradient. The rise is 0.
+    leads = has_first & (first == peak)
+    rise = jnp.where(leads, first - peak, 0)
+    peak, others = peak + rise, sums["others"] * jnp.exp(-rise)
+    gap = jnp.where(leads, 0, jnp.where(has_first, bounded(peak - first), MAX_GAP))
+    label_term = jnp.exp(-gap)
+    log_sum = jnp.where(leads, jnp.log1p(others), jnp.log(others + label_term))
+    moment = sums["moment"] * jnp.exp(-rise) + others * rise
+    mean_gap = (moment + label_term * gap) / (others + label_term)
+    fields = {"logsumexp": peak + log_sum, "entropy": log_sum + mean_gap, "argmax": sums["argmax"]}
+    if "labels" in targets:
+        is_first = targets["labels"] == first_label(frame, targets["labels"])
+        log_prob = jnp.where(is_first & leads, 0, sums["picked"] - peak) - log_sum
+        counts = selected if "kept" not in targets else narrowed(selected, targets["kept"])
+        # As a factor, NaN reaches the row's gradient too.
+        spoiled = nan_where(narrowed(counts, ~known), peak.dtype)
+        fields["log_prob"] = only_where(counts, log_prob * spoiled)
+    return fields
+
+
+def as_statistics(frame: Frame, fields: Arrays, several: bool) -> TokenStatistics:
+    dims = FIELDS if several else FIELDS | {"log_prob": PER_ROW}
+    arrays = {name: frame.squeeze(fields[name], dims[name]) for name in FIELDS if name in fields}
+    return TokenStatistics(arrays.pop("log_prob", None), **arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _apply(
+    logits: jax.Array, targets: Targets, options: SoftmaxOptions, implementation: Implementation
+) -> TokenStatistics:
+    frame = Frame((*[ROWS] * (logits.ndim - 1), CLASSES, LABELS))
+    per_row = with_label_axis(targets, targets.weigh(compute_dtype(logits.dtype), logits)[0])
+    given = {name: frame.expand(x, TOKEN_OPERANDS[name]) for name, x in per_row.items()}
+    sums = TOKEN_SUMS(frame, options, implementation, logits=frame.expand(logits, LOGITS), **given)
+    return as_statistics(frame, statistics_from(frame, options, sums, given), targets.several)

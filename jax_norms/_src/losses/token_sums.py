@@ -1,0 +1,153 @@
+"""The kernels behind token statistics. They give sums over each row, which JAX code then finishes.
+
+With `e = exp(z - peak)`, `others` is the sum of `e` and `moment` that of `e * (peak - z)`. Both
+leave out the row's first label, whose term would swamp them. `picked` is z at each label, or 0 if
+that is out of range. The peak counts as a constant, since no finished statistic depends on it.
+"""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
+from jax_norms._src.core.kernel import Arrays, Kernel, Types
+from jax_norms._src.core.op import Op, present
+from jax_norms._src.core.sharding import mesh_of
+from jax_norms._src.losses.class_shard import ClassShard, on_class_shards
+from jax_norms._src.losses.softmax import (
+    CLASS_COUNT,
+    CLASSES,
+    LOGITS,
+    PER_ROW,
+    SoftmaxOptions,
+    bounded,
+    call_on_logits,
+    class_mask,
+    columns,
+    finite_peak,
+    in_range,
+    only_where,
+    own_classes,
+    read_z,
+)
+
+LABELS = "labels"
+PER_LABEL = (SEGMENTS, ROWS, LABELS)
+
+_OPERANDS = {"logits": LOGITS, "labels": PER_LABEL, "selected": PER_ROW, **CLASS_COUNT}
+SUMS = {"others": PER_ROW, "moment": PER_ROW, "picked": PER_LABEL}
+RESULTS = {**SUMS, "peak": PER_ROW, "argmax": PER_ROW}
+SAVED = ("peak", "picked")
+
+_FEW_LABELS = range(1, 5)  # XLA fuses their comparisons into a pass that it makes anyway.
+_NO_COLUMN = 2**31 - 1
+
+
+def first_label(frame: Frame, per_label: jax.Array) -> jax.Array:
+    # A slice would narrow a float64 gradient that is taken outside its `enable_x64` block.
+    (axis,) = frame.axes(LABELS)
+    return jax.lax.split(per_label, [1, per_label.shape[axis] - 1], axis)[0]
+
+
+def _pick(frame: Frame, z: jax.Array, labels: jax.Array) -> jax.Array:
+    (axis,) = frame.axes(CLASSES)
+    # JAX refuses to gather along an explicitly sharded axis.
+    if frame.size(labels.shape, LABELS) in _FEW_LABELS or mesh_of([jax.typeof(z)]).explicit_axes:
+        return jnp.sum(jnp.where(columns(frame, z) == labels, z, 0), axis, keepdims=True)
+    return jnp.take_along_axis(z, labels, axis, mode="clip")
+
+
+def _forward_reference(frame: Frame, options: SoftmaxOptions, **operands: jax.Array) -> Arrays:
+    axes, selected = frame.axes(CLASSES), operands.get("selected")
+    z = read_z(options, operands["logits"], selected, class_mask(frame, options, operands))
+    peak = operands["peak"] if "peak" in operands else finite_peak(frame, z)
+    first = jnp.min(jnp.where(z == peak, columns(frame, z), _NO_COLUMN), axes, keepdims=True)
+    results = {"peak": peak, "argmax": jnp.where(first == _NO_COLUMN, 0, first)}
+    terms, gaps = jnp.exp(z - peak), bounded(peak - z)
+    if (labels := operands.get("labels")) is not None:
+        known = in_range(labels, own_classes(frame, options, operands))
+        results["picked"] = jnp.where(known, _pick(frame, z, labels), 0)
+        terms = jnp.where(columns(frame, z) == first_label(frame, labels), 0, terms)
+    results["others"] = jnp.sum(terms, axes, keepdims=True)
+    results["moment"] = jnp.sum(terms * gaps, axes, keepdims=True)
+    return {name: only_where(selected, values) for name, values in results.items()}
+
+
+def _backward_reference(frame: Frame, options: SoftmaxOptions, **operands: jax.Array) -> Arrays:
+    cotangents = present({name: operands.get(f"d_{name}") for name in SUMS})
+
+    def sums(logits: jax.Array) -> Arrays:
+        results = _forward_reference(frame, options, **operands | {"logits": logits})
+        return {name: results[name] for name in cotangents}
+
+    return {"d_logits": jax.vjp(sums, operands["logits"])[1](cotangents)[0]}
+
+
+def _launch_forward(options: SoftmaxOptions, operands: Arrays, types: Types) -> Arrays:
+    results = {name: types.get(name) for name in ("peak", "others", "moment", "picked", "argmax")}
+    return call_on_logits("jax_norms_token_statistics_forward_v1", options, operands, [], results)
+
+
+def _launch_backward(options: SoftmaxOptions, operands: Arrays, types: Types) -> Arrays:
+    """See TokenGradient in cuda/ops/token_statistics."""
+    gap_factor = operands.get("d_moment", 0)
+    own = {"factor": operands["d_others"] - gap_factor}
+    if (labels := operands.get("labels")) is not None:
+        gaps = operands["peak"] - operands["picked"]
+        in_sums = jnp.exp(-gaps) * (own["factor"] + gap_factor * bounded(gaps))
+        own["at_labels"] = jnp.where(labels == labels[..., :1], 0, in_sums)
+        if "d_picked" in operands:  # A label that repeats gets all of its cotangents.
+            same = labels[..., None] == labels[..., None, :]
+            own["at_labels"] += jnp.where(same, operands["d_picked"][..., None, :], 0).sum(-1)
+    target = "jax_norms_token_statistics_backward_v1"
+    names = ["peak", "factor", "d_moment", "picked", "at_labels"]
+    return call_on_logits(target, options, operands | own, names, types)
+
+
+def measure_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
+    if not shard.across:
+        return shard.run(TOKEN_SUMS.forward, operands, wanted)
+    own = shard.run(TOKEN_SUMS.forward, shard.own(operands), {*wanted, "peak", "others"})
+    results = {"peak": shard.peak(own["peak"])}
+    rise = results["peak"] - own["peak"]
+    terms = {"others": own["others"] * jnp.exp(-rise), "picked": own.get("picked")}
+    if "moment" in own:
+        terms["moment"] = (own["moment"] + own["others"] * bounded(rise)) * jnp.exp(-rise)
+    if "argmax" in own:
+        first = jnp.where(own["peak"] == results["peak"], own["argmax"] + shard.start, _NO_COLUMN)
+        results["argmax"] = jax.lax.pmin(first, shard.across)
+    results |= shard.sums(present(terms))
+    return {name: results[name] for name in wanted if name in results}
+
+
+def differentiate_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
+    return shard.run(TOKEN_SUMS.backward, shard.own(operands), wanted)
+
+
+TOKEN_SUMS: Op = Op(
+    forward=Kernel(
+        "token_statistics_forward",
+        operands=_OPERANDS,
+        results=RESULTS,
+        whole=(LABELS,),
+        reference=_forward_reference,
+        launch=_launch_forward,
+        on_shards=on_class_shards(measure_shard),
+    ),
+    backward=Kernel(
+        "token_statistics_backward",
+        operands={
+            **_OPERANDS,
+            **{name: RESULTS[name] for name in SAVED},
+            **{f"d_{name}": dims for name, dims in SUMS.items()},
+        },
+        results={"d_logits": LOGITS},
+        whole=(LABELS,),
+        reference=_backward_reference,
+        launch=_launch_backward,
+        on_shards=on_class_shards(differentiate_shard),
+    ),
+    outputs=tuple(RESULTS),
+    plain_whole=(LABELS,),
+)

@@ -1,0 +1,107 @@
+"""The output layer in plain JAX: on all tokens at once, or a chunk at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.core.frame import ROWS, Frame
+from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.core.sharding import Layout, mesh_of
+from jax_norms._src.losses.softmax import CLASSES, columns, only_where
+from jax_norms._src.output_layer.chunks import Chunks
+from jax_norms._src.output_layer.head import Head, Layer, LinearOptions
+
+
+def _matmul(hidden: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+    """Like `jnp.matmul`, but it does not name the result's dtype.
+
+    JAX would narrow a float64 one when it transposes the product outside its `enable_x64` block.
+    """
+    shared = [axis for axis in range(kernel.ndim - 2) if kernel.shape[axis] == 1]
+    paired = [axis for axis in range(kernel.ndim - 2) if axis not in shared]
+    leading = range(len(paired))
+    numbers = ([hidden.ndim - 1], [len(paired)]), (paired, leading)
+    product = jax.lax.dot_general(hidden, jax.lax.squeeze(kernel, shared), numbers, precision)
+    return jnp.moveaxis(product, leading, paired)
+
+
+def logits_in_frame(frame: Frame, layer: Layer, operands: Arrays, precision: Any) -> jax.Array:
+    # An excluded row's zero gradient would still carry a NaN in it into that of the kernel.
+    hidden = only_where(operands.get("selected"), operands[layer.hidden])
+    axes, dtype = frame.axes(layer.width, CLASSES), hidden.dtype
+    hidden, kernel = (jnp.moveaxis(x, axes, (-2, -1)) for x in (hidden, operands[layer.kernel]))
+    logits = jnp.moveaxis(_matmul(hidden.mT, kernel.astype(dtype), precision), (-2, -1), axes)
+    return logits + operands[layer.bias].astype(dtype) if layer.bias in operands else logits
+
+
+def _outputs(head: Head, frame: Frame, options: LinearOptions, operands: Arrays) -> Arrays:
+    given = {name: x for name, x in operands.items() if name in head.operands}
+    for layer in head.layers:
+        kernel = operands[layer.kernel]
+        if options.softmax.padded:  # Or a NaN there would meet a zero in the gradient's product.
+            kernel = jnp.where(columns(frame, kernel) < options.softmax.classes, kernel, 0)
+        arrays = operands | {layer.kernel: kernel}
+        given[layer.logits] = logits_in_frame(frame, layer, arrays, options.precision)
+    results = head.reference(frame, options.softmax, **given)
+    return {name: results[name] for name in head.outputs if name in results}
+
+
+def all_at_once(head: Head, frame: Frame, options: LinearOptions, **operands: jax.Array) -> Arrays:
+    """It runs for second derivatives, and where chunks cannot be formed."""
+    results = _outputs(head, frame, options, operands)
+    cotangents = {n: operands[f"d_{n}"] for n in head.differentiable if f"d_{n}" in operands}
+    if "loss" in cotangents:
+        results["weighted_loss"] = cotangents["loss"] * results["loss"]
+    if not cotangents:
+        return results
+
+    def differentiable(floating: Arrays) -> Arrays:
+        outputs = _outputs(head, frame, options, operands | floating)
+        return {name: outputs[name] for name in cotangents}
+
+    inputs = {name: x for name, x in operands.items() if name in head.inputs}
+    floating = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    (gradients,) = jax.vjp(differentiable, floating)[1](cotangents)
+    return results | {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+
+def in_plain_chunks(
+    head: Head, frame: Frame, options: LinearOptions, chunks: Chunks, operands: Arrays
+) -> Arrays:
+    """The outputs for `implementation="xla"`. Their gradient computes the logits again."""
+    row_axes = len(frame.axes(ROWS))
+    rows, names = operands["hidden"].shape[:row_axes], [n for n in operands if ROWS in head.dims[n]]
+    mesh = mesh_of(map(jax.typeof, operands.values()))
+    if mesh.explicit_axes:  # They have one device each, but JAX refuses to cut them into chunks.
+        types = [jax.typeof(operands[name]) for name in names]
+        layout = Layout.following(types, lambda axis, _: axis < row_axes, joined=len(types))
+        operands = jax.reshard(operands, NamedSharding(mesh, PartitionSpec()))
+    shared = {n: x.reshape(1, *x.shape[row_axes:]) for n, x in operands.items() if n not in names}
+    for layer in head.layers:  # The scan adds up their gradients in this dtype.
+        for name in layer.parameters_in(shared):
+            shared[name] = shared[name].astype(compute_dtype(operands[layer.hidden].dtype))
+
+    tokens = {n: operands[n].reshape(chunks.tokens, *operands[n].shape[row_axes:]) for n in names}
+    if filling := chunks.number * chunks.size - chunks.tokens:
+        selected = jnp.ones(head.frame(1).shape_of((ROWS,), tokens["hidden"].shape), bool)
+        selected = tokens.get("selected", selected)
+        tokens = {
+            name: jnp.concatenate([x, x[:1].repeat(filling, 0)]) for name, x in tokens.items()
+        }
+        tokens["selected"] = jnp.pad(selected, [(0, filling)] + [(0, 0)] * (selected.ndim - 1))
+
+    @jax.checkpoint
+    def step(chunk: Arrays) -> Arrays:
+        return _outputs(head, head.frame(1), options, shared | chunk)
+
+    def restore(stacked: jax.Array) -> jax.Array:
+        whole = jax.lax.collapse(stacked, 0, 2)[: chunks.tokens].reshape(rows + stacked.shape[2:])
+        if not mesh.explicit_axes:
+            return whole
+        return jax.reshard(whole, NamedSharding(mesh, layout.spec(whole.shape)))
+
+    cut = {n: x.reshape(chunks.number, chunks.size, *x.shape[1:]) for n, x in tokens.items()}
+    return jax.tree.map(restore, jax.lax.map(step, cut))

@@ -1,0 +1,243 @@
+"""The output layer fused with any loss on each token's statistics.
+
+The user's function is traced once, and runs inside the loop over chunks. The arrays that it is
+given or closes over become operands, each with its entries on one axis.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
+from jax_norms._src.core.frame import ROWS, SEGMENTS, Dims, Frame, Shape
+from jax_norms._src.core.kernel import Arrays, Implementation
+from jax_norms._src.core.uses import use
+from jax_norms._src.losses.class_shard import ClassShard
+from jax_norms._src.losses.softmax import SoftmaxOptions, checked_softmax
+from jax_norms._src.losses.targets import Targets
+from jax_norms._src.losses.token_statistics import (
+    FIELDS,
+    TokenStatistics,
+    as_statistics,
+    checked_tokens,
+    statistics_from,
+    with_label_axis,
+)
+from jax_norms._src.losses.token_sums import (
+    PER_LABEL,
+    RESULTS,
+    SUMS,
+    TOKEN_SUMS,
+    differentiate_shard,
+    measure_shard,
+)
+from jax_norms._src.output_layer.arguments import checked_layer, checked_linear
+from jax_norms._src.output_layer.head import PER_TOKEN, STUDENT, Head, LinearOptions
+from jax_norms._src.output_layer.op import OutputLayer
+from jax_norms._src.output_layer.statistics import TOKEN_OPERANDS
+from jax_norms._src.output_layer.user_function import UserFunction
+
+
+def linear_token_loss(
+    token_loss: Callable[..., jax.Array],
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *per_token: Any,
+    reduction: Literal["mean", "sum"] = "mean",
+    denominator: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    mask: ArrayLike | None = None,
+    ignore_index: int | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    num_classes: int | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, TokenStatistics]:
+    """The mean or the sum of any loss on each token's `linear_token_statistics`.
+
+    With its gradient it takes three matrix products, and holds one chunk of the logits at a time.
+
+    Args:
+      token_loss: A JAX function `(statistics, *per_token) -> scalar` of one token. Its floating
+        arguments, and the arrays that it closes over, get their true gradients. What it makes of an
+        excluded token reaches neither the loss nor any gradient.
+      labels: As in `token_statistics`.
+      *per_token: Arrays or pytrees of them, whose leading axes are the rows of `hidden`.
+      reduction: `"mean"` or `"sum"`.
+      denominator: What `"mean"` divides by, in place of the number of selected tokens.
+
+    Returns:
+      The loss, and every token's statistics. These are for logging, and carry no gradient.
+
+    The other arguments are those of `linear_token_statistics`.
+    """
+    check = Arguments("linear_token_loss")
+    if not callable(token_loss):
+        raise check.wrong_type("token_loss", "be callable", type(token_loss).__name__)
+    layer = checked_layer(check, STUDENT, hidden, kernel, bias)
+    hidden, width = layer.pop("hidden"), layer["kernel"].shape[1]
+    rows, reduction = hidden.shape[:-1], check.choice("reduction", reduction, ("mean", "sum"))
+    targets = checked_tokens(check, rows, labels, mask, ignore_index, reduction, denominator)
+    softmax = checked_softmax(check, width, hidden.dtype, temperature, softcap, num_classes)
+    arguments = [_checked_argument(check, i, tree, rows) for i, tree in enumerate(per_token)]
+    function, constants = _traced(check, token_loss, hidden, targets, arguments)
+    loss = _TokenLossOptions(**softmax, function=function)
+    options = checked_linear(check, loss, chunk_size, precision, implementation)
+    given = constants, jax.tree.leaves(arguments)
+    return use(check, implementation, _apply, hidden, layer, targets, *given, options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TokenLossOptions(SoftmaxOptions):
+    function: UserFunction  # Of its constants, the statistics, and the other arguments.
+
+
+def _checked_argument(check: Arguments, index: int, tree: Any, rows: Shape) -> Any:
+    def checked(value: Any) -> jax.Array:
+        name = f"per_token[{index}]"
+        array = value if isinstance(value, jax.Array) else check.real(name, value)
+        if array.shape[: len(rows)] != rows:
+            raise check.wrong_value(name, f"have the rows {rows} as its leading axes", array.shape)
+        return array
+
+    def is_array(node: Any) -> bool:
+        return isinstance(node, list) and all(map(jnp.isscalar, jax.tree.leaves(node)))
+
+    return jax.tree.map(checked, tree, is_leaf=is_array)
+
+
+def _traced(
+    check: Arguments,
+    token_loss: Callable[..., Any],
+    hidden: jax.Array,
+    targets: Targets,
+    arguments: Any,
+) -> tuple[UserFunction, list[jax.Array]]:
+    def one_token(array: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape[hidden.ndim - 1 :], dtype or array.dtype)
+
+    scalar = jax.ShapeDtypeStruct((), compute_dtype(hidden.dtype))
+    log_prob = one_token(targets.labels, scalar.dtype)
+    statistics = log_prob, scalar, scalar, scalar.update(dtype=jnp.int32)
+    traced, loss = jax.make_jaxpr(token_loss, return_shape=True)(
+        TokenStatistics(*statistics), *jax.tree.map(one_token, arguments)
+    )
+    is_scalar = isinstance(loss, jax.ShapeDtypeStruct) and loss.shape == ()
+    if not is_scalar or not jnp.issubdtype(loss.dtype, jnp.floating):
+        raise check.wrong_value("token_loss", "return one floating scalar for its token", loss)
+    return UserFunction.of(traced.jaxpr), list(map(jnp.asarray, traced.consts))
+
+
+def _names(count: int, kind: str) -> list[str]:
+    return [f"{kind}{index}" for index in range(count)]
+
+
+def _losses(
+    frame: Frame, options: _TokenLossOptions, fields: Arrays, operands: Arrays
+) -> jax.Array:
+    constants, arguments = (
+        [operands[name] for name in _names(sum(n.startswith(kind) for n in operands), kind)]
+        for kind in ("constant", "argument")
+    )
+
+    def one_token(selected: jax.Array | None, *arrays: jax.Array) -> jax.Array:
+        loss = options.function(None if selected is None else selected.reshape(()), *arrays)
+        return loss.astype(fields["logsumexp"].dtype)
+
+    # A constant has size 1 on the axes of tokens that share it.
+    axes, like = frame.axes(SEGMENTS, ROWS), fields["logsumexp"]
+    arrays = [operands.get("selected"), *constants, *map(fields.get, FIELDS), *arguments]
+    mapped: Callable[..., jax.Array] = one_token
+    for axis in sorted(axes, reverse=True):
+        own = [None if x is None or x.shape[axis] != like.shape[axis] else 0 for x in arrays]
+        mapped = jax.vmap(mapped, own)
+
+    def tokens_first(x: jax.Array) -> jax.Array:
+        spanned = [axis for axis in sorted(axes) if x.shape[axis] == like.shape[axis]]
+        return jnp.moveaxis(x, spanned, range(len(spanned)))
+
+    def losses(*arrays: jax.Array | None) -> jax.Array:
+        return frame.expand(mapped(*jax.tree.map(tokens_first, arrays)), PER_TOKEN)
+
+    sharding = jax.typeof(like).sharding
+    if explicit := sharding.mesh.explicit_axes:  # On those, JAX refuses to map a lookup in a table.
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(losses, axes=explicit, out_sharding=sharding)(*arrays)
+    return losses(*arrays)
+
+
+def _outputs(frame: Frame, options: _TokenLossOptions, sums: Arrays, operands: Arrays) -> Arrays:
+    fields = statistics_from(frame, options, sums, operands)
+    return {"loss": _losses(frame, options, fields, operands), **fields}
+
+
+def _reference(frame: Frame, options: _TokenLossOptions, **operands: jax.Array) -> Arrays:
+    return _outputs(
+        frame, options, TOKEN_SUMS.forward.reference(frame, options, **operands), operands
+    )
+
+
+def _on_chunk(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
+    sums = measure_shard(shard, operands, RESULTS)
+    if "d_loss" not in operands:
+        return _outputs(shard.frame, shard.options, sums, operands)
+
+    def loss(moving_sums: Arrays, moving: Arrays) -> tuple[jax.Array, Arrays]:
+        outputs = _outputs(shard.frame, shard.options, sums | moving_sums, operands | moving)
+        return outputs["loss"], outputs
+
+    moving = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "logits"}
+    constants = sum(name.startswith("constant") for name in operands)
+    reads_entropy = shard.options.function.reads[constants + list(FIELDS).index("entropy")]
+    moving_sums = {name: sums[name] for name in SUMS if name != "moment" or reads_entropy}
+    _, pull_back, results = jax.vjp(loss, moving_sums, moving, has_aux=True)
+    d_sums, gradients = ({f"d_{n}": x for n, x in d.items()} for d in pull_back(operands["d_loss"]))
+    if "d_logits" in wanted:
+        results |= differentiate_shard(shard, operands | sums | d_sums, ["d_logits"])
+    return results | gradients
+
+
+@functools.cache
+def _output_layer(operands: tuple[tuple[str, Dims], ...]) -> OutputLayer:
+    fields = {name: PER_LABEL if name == "log_prob" else PER_TOKEN for name in FIELDS}
+    head = Head(
+        "linear_token_loss",
+        operands=TOKEN_OPERANDS | dict(operands),
+        outputs={"loss": PER_TOKEN, **fields},
+        reference=_reference,
+        on_chunk=_on_chunk,
+    )
+    return OutputLayer(head)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _apply(
+    hidden: jax.Array,
+    layer: Arrays,
+    targets: Targets,
+    constants: Sequence[jax.Array],
+    arguments: Sequence[jax.Array],
+    options: LinearOptions,
+    _: Implementation,
+) -> tuple[jax.Array, TokenStatistics]:
+    per_token, factor = targets.weigh(compute_dtype(hidden.dtype), hidden)
+    operands, dims = {"hidden": hidden, **layer, **with_label_axis(targets, per_token)}, {}
+    kinds = ("constant", constants, (SEGMENTS,)), ("argument", arguments, PER_TOKEN)
+    for kind, arrays, leading in kinds:
+        rows = hidden.shape[:-1] if ROWS in leading else ()
+        for name, array in zip(_names(len(arrays), kind), arrays, strict=True):
+            entries = math.prod(array.shape[len(rows) :])
+            operands[name] = array.reshape(*rows, entries)
+            dims[name] = (*leading, f"{entries} entries")
+    op = _output_layer(tuple(dims.items()))
+    outputs = op(options, operands, factor)
+    statistics = as_statistics(op.head.frame(hidden.ndim - 1), outputs, targets.several)
+    return outputs["total"].squeeze(), statistics

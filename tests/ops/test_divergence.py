@@ -1,0 +1,139 @@
+"""Soft cross-entropy and distillation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from checks import assert_close, lowered_for_cuda, normal, value_and_vjp, wide
+from loss_checks import random_mask
+from softmax_checks import (
+    Layer,
+    Logits,
+    check_distillation,
+    check_soft_cross_entropy,
+    probabilities_for,
+)
+from tables import kernels_only, quickly, without_plain_jax
+
+import jax_norms
+
+inf, nan, ONE = np.inf, np.nan, np.float32(1)
+each_beta = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+both_paths = pytest.mark.parametrize("reduction", ["mean", "none"])
+
+
+@quickly
+def test_soft_cross_entropy_with_every_option(dtype, implementation):
+    source = Logits((3, 5, 301), dtype, random_mask((3, 5)), num_classes=290)
+    options = {"weights": np.abs(normal((3, 5))), "temperature": 0.7, "softcap": 8.0}
+    check_soft_cross_entropy(source, probabilities_for(source, dtype), implementation, **options)
+
+
+@pytest.mark.parametrize(
+    ("beta", "dtype", "teacher_dtype", "reduction"),
+    [
+        (0.0, "bfloat16", "bfloat16", "mean"),
+        (0.3, "bfloat16", "float32", "none"),
+        (1.0, "float16", "float16", "sum"),
+        (0.9, "float32", "float64", "mean"),
+        kernels_only(0.0, "float64", "float64", "none"),
+        kernels_only(1.0, "float32", "float32", "mean"),
+    ],
+)
+@quickly
+def test_distillation_with_every_option(beta, dtype, teacher_dtype, reduction, implementation):
+    mask = random_mask((3, 5))
+    options = {"temperature": 2.0, "softcap": 8.0, "teacher_softcap": 5.0, "label_weight": 0.25}
+    with jax.enable_x64(teacher_dtype == "float64"):
+        student = Logits((3, 5, 301), jnp.dtype(dtype), mask, num_classes=290)
+        teacher = Logits((3, 5, 320), jnp.dtype(teacher_dtype), mask, num_classes=290, seed=1)
+        check_distillation(student, teacher, implementation, reduction, beta=beta, **options)
+
+
+@without_plain_jax
+@pytest.mark.parametrize("beta", [0.0, kernels_only(0.5)])
+@pytest.mark.parametrize(
+    "shape", [(1,), (37, 7), kernels_only((9, 151936)), kernels_only((2, 700001))]
+)
+@quickly
+def test_shapes(shape, beta, implementation):
+    student, teacher = (Logits(shape, jnp.bfloat16, seed=seed) for seed in range(2))
+    check_distillation(student, teacher, implementation, beta=beta)
+
+
+@both_paths
+@quickly
+def test_with_the_output_layers(reduction, implementation):
+    mask = random_mask((3, 7))
+    student = Layer((3, 7, 16), 1031, jnp.bfloat16, mask, num_classes=1029, chunk_size=8)
+    teacher = Layer((3, 7, 24), 1030, np.float32, mask, num_classes=1029, seed=1)
+    options = {"beta": 0.5, "temperature": 2.0, "label_weight": 0.5}
+    check_distillation(student, teacher, implementation, reduction, **options)
+
+
+def test_a_target_probability_of_0_is_left_out(implementation):
+    loss = functools.partial(jax_norms.soft_cross_entropy, implementation=implementation)
+    got, gradients = value_and_vjp(loss, (np.float32([0, -inf]), np.float32([1, 0])), ONE)
+    assert got == 0 and not np.any(gradients)
+
+
+@each_beta
+@pytest.mark.parametrize("lowest", [-200, -inf])
+def test_a_class_that_underflows_in_both_models_is_left_out(lowest, beta, implementation):
+    loss = functools.partial(jax_norms.distillation_loss, beta=beta, implementation=implementation)
+    got, gradients = value_and_vjp(loss, (np.float32([0, lowest]),) * 2, ONE)
+    assert got == 0 and not np.any(gradients)
+
+
+@each_beta
+def test_a_class_that_one_model_rules_out(beta, implementation):
+    models = np.float32([[0, 1, -inf], [0, 1, 2]]), np.float32([[1, 0, 2], [1, 0, -inf]])
+    options = {"beta": beta, "reduction": "none", "implementation": implementation}
+    with np.errstate(invalid="ignore"):
+        expected = reference.distillation_loss(*map(wide, models), beta=beta)[0]
+    assert np.isinf(expected).tolist() == [beta == 0, beta == 1]
+    assert_close(jax_norms.distillation_loss(*models, **options), expected)
+
+
+@each_beta
+def test_nearly_equal_models(beta, implementation):
+    student = normal((8, 50000), deviation=2, mean=-30)
+    teacher = student + normal(student.shape, seed=1, deviation=1e-3)
+    teacher[4:] = student[4:]
+    options = {"beta": beta, "reduction": "none", "implementation": implementation}
+    got = np.asarray(jax_norms.distillation_loss(student, teacher, **options))
+    expected = reference.distillation_loss(wide(student), wide(teacher), beta=beta)[0]
+    assert np.abs(got - expected).max() < 1e-7
+    assert (got >= 0).all() and not got[4:].any()
+
+
+@both_paths
+@each_beta
+def test_junk_spoils_its_row_unless_that_has_no_weight(beta, reduction, implementation):
+    student, teacher = normal((9, 3)), normal((9, 3), seed=1)
+    labels, weights = np.int32([0, 0, 0, 3] * 2 + [1]), np.float32([1] * 4 + [0] * 4 + [1])
+    student[[0, 4], 1], teacher[[1, 5], 2], student[[2, 6]] = nan, inf, -inf
+    options = {"beta": beta, "labels": labels, "label_weight": 0.5, "reduction": reduction}
+
+    def loss(student):
+        return jax_norms.distillation_loss(
+            student, teacher, weights=weights, implementation=implementation, **options
+        )
+
+    ones = np.ones(9 if reduction == "none" else (), np.float32)
+    got, (gradient,) = value_and_vjp(loss, (student,), ones)
+    assert np.isnan(got[:4] if reduction == "none" else got).all()
+    assert np.isnan(gradient[:4]).any(-1).all() and not gradient[4:8].any()
+    assert np.isfinite(gradient[8]).all() and gradient[8].all()
+
+
+def test_a_teacher_without_a_gradient_costs_no_product(native):
+    def loss(hidden, kernel, *teacher):
+        return jax_norms.linear_distillation_loss(hidden, kernel, *teacher, chunk_size=4)
+
+    arguments = normal((12, 8)), normal((8, 16)), normal((12, 6)), normal((6, 16))
+    text = lowered_for_cuda(jax.value_and_grad(loss, (0, 1)), *arguments)
+    assert text.count("stablehlo.dot_general") == 4 and text.count("@jax_norms_") == 1
