@@ -123,18 +123,28 @@ class Slots {
     if (filler != 0) pack<F>(array, values, bits);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      uint32_t* words = bits[c].words;
-      if (run.touches(c)) {
-        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                     : "r"(address(slot, nth, c)));
-      }
+      if (run.touches(c)) load(address(slot, nth, c), bits[c]);
     }
     unpack<F>(array, bits, values);
     if (run.cut) run.fill_outside(values, filler);
   }
 
+  // One chunk of a slot's first run. Values outside the row are arbitrary.
+  __device__ __forceinline__ void read_chunk(int slot, int chunk, Array array,
+                                             typename F::Real (&values)[F::kChunk]) const {
+    Bits bits[1];
+    load(address(slot, 0, chunk), bits[0]);
+    unpack<F>(array, bits, values);
+  }
+
  private:
+  __device__ __forceinline__ static void load(uint32_t from, Bits& bits) {
+    uint32_t* words = bits.words;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(from));
+  }
+
   static constexpr int kChunkStride = kWarp * kChunkBytes;
 
   __device__ uint32_t address(int slot, int nth, int chunk) const {

@@ -67,6 +67,20 @@ class StagedRow : public Pipeline<StagedRow<F>> {
     slots_.read(slot(batch, which), array, batch.run, filler, values);
   }
 
+  // Values outside the row are arbitrary.
+  __device__ __forceinline__ void read_chunk(const Batch& batch, int which, int chunk, Array array,
+                                             Real (&values)[F::kChunk]) const {
+    slots_.read_chunk(slot(batch, which), chunk, array, values);
+  }
+
+  // Hints that this block's part of a later row will be needed.
+  __device__ __forceinline__ void prefetch_row(int64_t later, Array array) const {
+    const int64_t span = int64_t{layout_.batches} * batch_span(), start = place.block * span;
+    const int64_t count = min(span, layout_.width - start);
+    prefetch_to_l2(F::address_of(array, later * layout_.width + start),
+                   count * F::element_bytes(array));
+  }
+
   __device__ __forceinline__ void store_zeros(Array array) const {
     const Bits zeros[kBatchChunks] = {};
 #pragma unroll 1
@@ -110,11 +124,6 @@ class StagedRow : public Pipeline<StagedRow<F>> {
       run.mask &= ~(beyond << c * F::kChunk);
     }
     return run;
-  }
-
-  // As in the mask of the batch's run, or 0.
-  __device__ __forceinline__ uint32_t bit_of(const Batch& batch, uint32_t column) const {
-    return before(batch, column + 1).mask ^ before(batch, column).mask;
   }
 
   const ThreadPlace place;

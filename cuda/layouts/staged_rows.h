@@ -12,9 +12,10 @@ constexpr int kMinStagedThreads = 2;
 
 struct StagedNeeds {
   int chunk;
-  int arrays;         // Arrays prefetched for each batch.
-  bool reduces_rows;  // If so, a row has at most a cluster.
-  bool revisits;      // Whether the row is worth keeping in shared memory.
+  int arrays;                       // Arrays prefetched for each batch.
+  bool reduces_rows;                // If so, a row has at most a cluster.
+  bool revisits;                    // Whether the row is worth keeping in shared memory.
+  int max_block = kMaxStagedBlock;  // As in the kernel's launch bounds.
 };
 
 struct StagedRows {

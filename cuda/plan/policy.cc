@@ -137,6 +137,14 @@ Plan unless_xla(Plan plan, const CrossEntropy& loss) {
                     "so few classes do not pay for a thread of ours");
 }
 
+// Token statistics and divergences.
+
+constexpr const char* kFewClasses = "so few classes would leave most of our threads' work idle";
+
+bool short_rows(const LogitRows& logits, int most_classes) {
+  return logits.rows >= 1 << 14 && logits.classes <= most_classes;
+}
+
 }  // namespace
 
 Plan select(const RowNormForward& norm, Planner& planner) {
@@ -239,18 +247,21 @@ Plan select(const CrossEntropyTotal& loss, Planner& planner) {
 }
 
 Plan select(const TokenStatistics& problem, Planner& planner) {
-  return planner.first_of<TokenStatistics>(
+  const Plan plan = planner.first_of<TokenStatistics>(
       problem, {{token_statistics::kStagedRows, true, "it takes any row in one read"}});
+  return unless_xla(plan, short_rows(problem, 15), kFewClasses);
 }
 
 Plan select(const TokenGradient& problem, Planner& planner) {
-  return planner.first_of<TokenGradient>(
+  const Plan plan = planner.first_of<TokenGradient>(
       problem, {{token_statistics::kStagedRowsGradient, true, "it takes any row in one read"}});
+  return unless_xla(plan, short_rows(problem, 15), kFewClasses);
 }
 
 Plan select(const Divergence& problem, Planner& planner) {
-  return planner.first_of<Divergence>(
+  const Plan plan = planner.first_of<Divergence>(
       problem, {{divergence::kStagedRows, true, "it takes any pair of rows"}});
+  return unless_xla(plan, short_rows(problem, 31), kFewClasses);
 }
 
 Plan select(const LinearSoftmax& problem, Planner& planner) {

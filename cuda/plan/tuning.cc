@@ -491,7 +491,7 @@ StagedRows staged_rows(int64_t rows, int64_t width, StagedNeeds needs, int batch
   while (static_cast<int>(alignment) > needs.chunk && adds_much(alignment)) alignment /= 2;
   const int64_t all_batches = batches_from(alignment);
   const int batch_bytes = needs.arrays * kBatchChunks * kChunkBytes;
-  max_block = std::min({knobs.max_block.value_or(max_block), kMaxStagedBlock,
+  max_block = std::min({knobs.max_block.value_or(max_block), needs.max_block,
                         device.shared_bytes / batch_bytes}) /
               kWarp * kWarp;
 
@@ -516,7 +516,7 @@ StagedRows staged_rows(int64_t rows, int64_t width, StagedNeeds needs, int batch
 
 StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Planner& planner) {
   const StagedNeeds needs = {planner.dtypes.chunk(), passes.arrays, passes.measures,
-                             passes.revisits && planner.knobs.variant != 2};
+                             passes.revisits && planner.knobs.variant != 2, passes.max_block};
   const int64_t row_batches = ceil_div(logits.classes, needs.chunk * kBatchChunks);
   int batches = 2, max_block = 128;
   if (passes.revisits && passes.arrays > 1) {

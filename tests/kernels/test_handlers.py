@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 from cases import CASES
 from checks import lowered_for_cuda
-from direct_calls import described
+from direct_calls import described, linear_softmax
 
-from jax_norms._src.core import extension
+from jax_norms._src.core import extension, plans
 
 TARGETS = sorted(extension.native.handlers()) if extension.native else []
 every_target = pytest.mark.parametrize("target", TARGETS)
@@ -31,11 +31,16 @@ BAD_VALUES = {
     "epsilon": [0, np.nan, np.inf],
     "kind": [-1, 4, 2**32],
     "label_smoothing": [-0.1, 1.1, np.nan],
+    "label_weight": [-0.1, 1.1, np.nan],
+    "passes_given": [-1, 3],
+    "probabilities": [],
     "scale_offset": [np.nan, np.inf],
     "set_channels": [0, -1, 5, 2**62],
     "softcap": [-1, np.nan, np.inf],
     "sum_factor": [np.nan, np.inf],
     "summed": [],
+    "teacher_softcap": [-1, np.nan, np.inf],
+    "temperature": [0, np.nan, np.inf],
     "z_loss": [-1, np.nan, np.inf],
 }
 
@@ -101,6 +106,9 @@ def recorded_calls():
                 lowered_for_cuda(function, *arguments)
             if case.steps:
                 lowered_for_cuda(jax.vmap(case.function("cuda")), *(x[None] for x in arguments))
+        # The ops make this call only once they have seen a Hopper GPU.
+        (product,) = linear_softmax(3, 16, 1032, padded=True)
+        jax.eval_shape(product.run, *product.operands)
     return calls
 
 
@@ -112,9 +120,10 @@ def calls_of(target):
 
 def each_buffer(target):
     """Each position, with a call that has a buffer there if any does."""
-    calls = calls_of(target)
-    for index in range(len(calls[0].buffers)):
-        yield index, next((call for call in calls if call.buffers[index].size), calls[0])
+    first = calls_of(target)[0]
+    calls = [call for call in calls_of(target) if len(call.buffers) == len(first.buffers)]
+    for index in range(len(first.buffers)):
+        yield index, next((call for call in calls if call.buffers[index].size), first)
 
 
 def is_scratch(buffer):
@@ -170,6 +179,8 @@ def test_wrong_buffers(target):
 class TestDirectCalls:
     @pytest.fixture(autouse=True)
     def the_real_call_runs_afterwards(self, target):
+        if "linear_softmax" in target and not plans.local_device().wgmma:
+            pytest.skip("needs Hopper")
         yield
         assert calls_of(target)[0].error() is None
 
@@ -186,8 +197,8 @@ class TestDirectCalls:
         call = calls_of(target)[0]
         operands, results = call.buffers[: call.operand_count], call.buffers[call.operand_count :]
         attempts = [
-            (operands[:-1], results, "is missing"),
-            ((*operands, ABSENT), results, "too many operands"),
+            (operands[:-2] or operands[:-1], results, "is missing"),  # The last may be optional.
+            ((*operands, ABSENT, ABSENT), results, "too many operands"),
             (operands, (*results, ABSENT), "too many results"),
         ]
         if len(results) > 1:  # A call without results never runs.
@@ -201,7 +212,8 @@ class TestDirectCalls:
         call = calls_of(target)[0]
 
         def attempts(name, value):
-            yield {other: v for other, v in call.options.items() if other != name}
+            if name != "temperature":  # It may be left out.
+                yield {other: v for other, v in call.options.items() if other != name}
             for wrong in (np.int8(1), *map(type(value), BAD_VALUES[name])):
                 yield call.options | {name: wrong}
 

@@ -83,6 +83,15 @@ def cross_entropy(shape, dtype, reduction, axis=1, frozen=False):
     return Problem(op, (normal(shape, dtype), labels, np.ones(labels.shape, bool)))
 
 
+def token_statistics(logits, labels, **options):
+    return jax_norms.token_statistics(logits, labels, **options)[:3]
+
+
+def distillation(logits, teacher, **options):
+    teacher = jax.lax.stop_gradient(teacher)
+    return jax_norms.distillation_loss(logits, teacher, reduction="sum", **options)
+
+
 def pointwise(loss, dtype, reduction):
     def op(predictions, targets, **options):  # One gradient leaves room for float32 losses.
         return loss(predictions, jax.lax.stop_gradient(targets), reduction=reduction, **options)
@@ -118,6 +127,10 @@ PROBLEMS = {
     "cross_entropy-middle-split": cross_entropy((LAST, 256, 16), jnp.bfloat16, "sum"),
     "cross_entropy-middle-total": cross_entropy(IMAGE, jnp.bfloat16, "sum", frozen=True),
     "cross_entropy-short-rows": cross_entropy((LAST, 216, 19), jnp.bfloat16, "sum", axis=2),
+    "token_statistics": Problem(
+        token_statistics, (normal(ROW, np.float16), random_labels((LAST, 2), ROW[1]))
+    ),
+    "distillation_loss": Problem(distillation, tuple(normal(ROW, jnp.bfloat16, i) for i in (0, 1))),
     "sparsemax": Problem(jax_norms.sparsemax, (normal(ROW, np.float16),)),
     "mse_loss-sum": pointwise(jax_norms.mse_loss, jnp.bfloat16, "sum"),
     "smooth_l1_loss-none": pointwise(jax_norms.smooth_l1_loss, np.float16, "none"),

@@ -30,14 +30,36 @@ NORM_ERRORS = [
     ({"dtype": np.int8}, TypeError, "dtype must be float32.*got int8"),
     ({"implementation": "triton"}, ValueError, "implementation must be one of.*got 'triton'"),
 ]
+SOFTMAX_ERRORS = [
+    ({"mask": X}, ValueError, r"mask must have shape \(4,\)"),
+    ({"softcap": 0}, ValueError, "softcap must be positive"),
+    ({"temperature": 0}, ValueError, "temperature must be positive"),
+    ({"temperature": np.inf}, ValueError, "temperature must be finite"),
+    ({"num_classes": 0}, ValueError, "num_classes must be from 1 to the . there are, got 0"),
+    ({"num_classes": 7}, ValueError, "num_classes must be from 1 to the . there are, got 7"),
+    ({"num_classes": 2.0}, TypeError, "num_classes must be an integer"),
+]
+TOKEN_ERRORS = [
+    *SOFTMAX_ERRORS,
+    ({"labels": LABELS[:3]}, ValueError, r"labels must have shape \(4,\).* or one more axis"),
+    ({"labels": np.zeros((4, 257), int)}, ValueError, "labels must have from 1 to 256 entries"),
+    ({"labels": np.zeros((4, 0), int)}, ValueError, "labels must have from 1 to 256 entries"),
+]
+DISTILLATION_ERRORS = [
+    *SOFTMAX_ERRORS,
+    ({"beta": 1.5}, ValueError, "beta must be from 0 to 1"),
+    ({"label_weight": 0.5}, ValueError, "label_weight must be 0 without labels"),
+    ({"ignore_index": 0}, ValueError, "ignore_index must come with labels"),
+    ({"teacher_softcap": -1}, ValueError, "teacher_softcap must be positive"),
+]
 CROSS_ENTROPY_ERRORS = [
+    *SOFTMAX_ERRORS,
     ({"labels": LABELS.astype(np.float32)}, TypeError, "labels must have an integer dtype"),
     ({"labels": LABELS[:3]}, ValueError, r"labels must have shape \(4,\).*got \(3,\)"),
     ({"labels": X}, TypeError, r"integer dtype, got float32 of shape \(4, 6\).* argmax of one-hot"),
     ({"labels": X.astype(int)}, ValueError, r"shape \(4,\).*got \(4, 6\).* argmax of one-hot"),
     ({"labels": LABELS[:1]}, ValueError, r"labels must have shape \(4,\).*got \(1,\)"),
     ({"weights": 2.0}, ValueError, r"weights must .* have that rank and broadcast"),
-    ({"mask": X}, ValueError, r"mask must have shape \(4,\)"),
     ({"weights": np.ones(6)}, ValueError, r"weights must have shape \(4,\)"),
     ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),
     ({"reduction": "max"}, ValueError, "reduction must be one of"),
@@ -45,7 +67,6 @@ CROSS_ENTROPY_ERRORS = [
     ({"denominator": np.ones(4)}, ValueError, r"denominator must have shape \(\)"),
     ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be from 0 to 1"),
     ({"z_loss": -1}, ValueError, "z_loss must be at least 0"),
-    ({"softcap": 0}, ValueError, "softcap must be positive"),
 ]
 ERRORS = {
     "layer_norm": ({"x": X}, NORM_ERRORS),
@@ -78,6 +99,43 @@ ERRORS = {
             ({"bias": X[0]}, ValueError, r"bias must have shape \(4,\)"),
             ({"chunk_size": 0}, ValueError, "chunk_size must be positive"),
             ({"precision": "best"}, ValueError, "precision must be one that"),
+        ],
+    ),
+    "token_statistics": ({"logits": X}, TOKEN_ERRORS),
+    "linear_token_statistics": ({"hidden": X, "kernel": X.T}, TOKEN_ERRORS),
+    "linear_token_loss": (
+        {"token_loss": lambda token: token.entropy, "hidden": X, "kernel": X.T, "labels": LABELS},
+        [
+            *TOKEN_ERRORS,
+            ({"token_loss": X}, TypeError, "token_loss must be callable"),
+            ({"token_loss": lambda token: token}, ValueError, "must return one floating scalar"),
+            ({"token_loss": lambda token: token.argmax}, ValueError, "one floating scalar"),
+            ({"reduction": "none"}, ValueError, "reduction must be one of 'mean', 'sum'"),
+        ],
+    ),
+    "soft_cross_entropy": (
+        {"logits": X, "probabilities": X},
+        [
+            *SOFTMAX_ERRORS,
+            ({"probabilities": LABELS}, TypeError, "probabilities must have dtype"),
+            ({"probabilities": X[0]}, ValueError, r"probabilities must have shape \(4, 6\)"),
+        ],
+    ),
+    "distillation_loss": (
+        {"logits": X, "teacher_logits": X},
+        [
+            *DISTILLATION_ERRORS,
+            ({"teacher_logits": X[:, :4]}, ValueError, "student's 6 classes, unless num_classes"),
+            ({"teacher_logits": X[:, :4], "num_classes": 5}, ValueError, "at least num_classes=5"),
+        ],
+    ),
+    "linear_distillation_loss": (
+        {"hidden": X, "kernel": X.T, "teacher_hidden": X, "teacher_kernel": X.T},
+        [
+            *DISTILLATION_ERRORS,
+            ({"teacher_hidden": X[:3]}, ValueError, r"teacher_hidden must have shape \(4, 6\)"),
+            ({"teacher_kernel": X}, ValueError, r"teacher_kernel must have shape \(6, classes\)"),
+            ({"teacher_bias": X[0]}, ValueError, r"teacher_bias must have shape \(4,\)"),
         ],
     ),
     "channel_norm": (
@@ -155,12 +213,18 @@ def test_bad_argument(name, arguments, error, message):
         ("rms_norm", "axis", 0),
         ("cross_entropy", "label_smoothing", 0.1),
         ("cross_entropy", "ignore_index", 1),
+        ("token_statistics", "temperature", 0.5),
     ],
 )
 def test_traced_option(name, option, value):
     function = jax.jit(lambda v: getattr(jax_norms, name)(**ERRORS[name][0], **{option: v}))
     with pytest.raises(TypeError, match=f"{name}: {option} must be static"):
         function(value)
+
+
+def test_an_argument_for_each_token_must_have_the_rows():
+    with pytest.raises(ValueError, match=r"per_token\[1\] must have the rows \(4,\) .*got \(6,\)"):
+        jax_norms.linear_token_loss(lambda token, *_: token.entropy, X, X.T, LABELS, X, X[0])
 
 
 def test_axis_too_long():

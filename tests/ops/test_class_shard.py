@@ -9,11 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from checks import assert_close, custom_calls, normal, value_and_vjp, wide
 from devices import on_cpu
 from direct_calls import force
-from loss_checks import check_random_cross_entropy, random_labels
+from loss_checks import check_random_cross_entropy, random_mask
+from softmax_checks import (
+    Layer,
+    Logits,
+    check_distillation,
+    check_hard_labels,
+    check_soft_cross_entropy,
+    check_token_loss,
+    check_token_statistics,
+    labels_for,
+    probabilities_for,
+)
 
 import jax_norms
 from jax_norms._src.core import lowering, primitive
@@ -177,29 +187,55 @@ def test_the_references_do_what_the_kernels_do(options, family, override_plans):
         assert_close(got, want, magnitude=10, roundings=32)
 
 
-@both_paths
-def test_output_layer(reduction, through_primitives):
-    classes = SHARDS * 251
-    hidden, kernel, bias = normal((21, 16)), normal((16, classes)) / 4, normal((classes,))
-    labels, mask = random_labels(21, classes), normal((21,)) > -0.7
-    hidden[~mask] = np.nan
-    loss = functools.partial(
-        jax_norms.linear_cross_entropy,
-        mask=mask,
-        reduction=reduction,
-        chunk_size=8,
-        precision="highest",
-        implementation=through_primitives,
-        **ALL_OPTIONS,
-    )
-    ones = np.ones(labels.shape if reduction == "none" else (), np.float32)
-    value, gradients = value_and_vjp(
-        lambda h, k, b: loss(h, k, labels, bias=b), (hidden, kernel, bias), ones
-    )
+# With the second, one shard has only padding and one has some.
+some_padding = pytest.mark.parametrize("num_classes", [None, 2 * 1031 + 5])
+WIDE, MASK = SHARDS * 1031, random_mask((21,))
 
-    rows = np.where(mask[:, None], wide(hidden), 0)
-    losses, d_logits = reference.cross_entropy(rows @ kernel + bias, labels, mask, **ALL_OPTIONS)
-    assert_close(value, losses if reduction == "none" else losses.sum(), np.float32)
-    expected = d_logits @ kernel.T, rows.T @ d_logits, d_logits.sum(0)
-    for got, want in zip(gradients, expected, strict=True):
-        assert_close(got, want, np.float32)
+
+@both_paths
+@some_padding
+def test_output_layer(num_classes, reduction, through_primitives):
+    layer = Layer((21, 16), WIDE, np.float32, MASK, num_classes, chunk_size=8)
+    check_hard_labels(layer, through_primitives, reduction, temperature=0.5, **ALL_OPTIONS)
+
+
+@some_padding
+def test_tensor_cores_with_a_label_far_below_another_shard(
+    num_classes, through_primitives, tensor_cores
+):
+    layer = Layer((21, 16), WIDE, jnp.bfloat16, MASK, num_classes, bias=False)
+    labels = labels_for(layer)
+    layer.hidden[0, 0], layer.kernel[0, :2000], layer.kernel[0, 1500], labels[0] = 200, 0, 2, 7
+    check_hard_labels(layer, through_primitives, labels=labels, z_loss=1e-4)
+
+
+@some_padding
+def test_token_statistics(num_classes, through_primitives):
+    source = Logits((21, WIDE), jnp.bfloat16, MASK, num_classes)
+    check_token_statistics(source, through_primitives, (5,), temperature=0.7)
+
+
+@pytest.mark.parametrize("check", [check_token_statistics, check_token_loss])
+def test_token_statistics_of_the_output_layer(check, through_primitives):
+    layer = Layer((21, 16), WIDE, np.float32, MASK, 2 * 1031 + 5, chunk_size=8)
+    check(layer, through_primitives, (2,), softcap=9.0)
+
+
+@both_paths
+def test_soft_cross_entropy(reduction, through_primitives):
+    source = Logits((21, WIDE), np.float32, MASK, 2 * 1031 + 5)
+    targets = probabilities_for(source, np.float32)
+    check_soft_cross_entropy(source, targets, through_primitives, reduction, temperature=2.0)
+
+
+@pytest.mark.parametrize(("beta", "reduction"), [(0.0, "none"), (0.3, "sum"), (1.0, "mean")])
+@pytest.mark.parametrize("linear", [False, True])
+def test_distillation(linear, beta, reduction, through_primitives):
+    source = (
+        functools.partial(Layer, (21, 16), WIDE)
+        if linear
+        else functools.partial(Logits, (21, WIDE))
+    )
+    models = [source(np.float32, MASK, 2 * 1031 + 5, seed) for seed in range(2)]
+    options = {"beta": beta, "temperature": 2.0, "label_weight": 0.25}
+    check_distillation(*models, through_primitives, reduction, **options)

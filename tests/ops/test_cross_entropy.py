@@ -237,3 +237,19 @@ def test_junk_with_classes_on_a_middle_axis(implementation):
     )
     assert_close(loss, [[np.log(3), 0, np.nan, np.log(3)]])
     assert_close(gradient[0].T, np.array([[-2, 1, 1], [0] * 3, [np.nan] * 3, [1, 1, -2]]) / 3)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("shape", "axis"), [((9, 301), -1), ((9, 12), -1), ((3, 12, 16), 1)])
+def test_padding_counts_nowhere(shape, axis, reduction, implementation):
+    logits, classes = normal(shape, deviation=3), shape[axis] * 3 // 4
+    np.moveaxis(logits, axis, -1)[..., classes:] = np.nan
+    labels = random_labels(tuple(np.delete(shape, axis)), classes)
+    options = {"num_classes": classes, "temperature": 0.7, "label_smoothing": 0.1}
+    check_cross_entropy(logits, labels, implementation, reduction, axis=axis, **options)
+
+
+def test_a_label_in_the_padding_is_out_of_range(implementation):
+    options = {"num_classes": 2, "reduction": "none", "implementation": implementation}
+    losses = jax_norms.cross_entropy(np.zeros((2, 4), np.float32), [1, 2], **options)
+    assert_close(losses, [np.log(2), np.nan])

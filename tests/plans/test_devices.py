@@ -98,6 +98,8 @@ def awkward_calls(dtypes):
     for rows, width in itertools.product(sizes, [*sizes, 1153, 8200, 2**20 + 1]):
         yield from direct_calls.layer_norm(dtypes, rows, width, segments=1 + rows % 2)
         yield from direct_calls.cross_entropy(dtypes, rows, width, plain=rows % 2 == 0)
+        yield from direct_calls.token_statistics(dtypes, rows, width)
+        yield from direct_calls.divergence(dtypes, rows, width, passes_given=rows % 3)
         yield from direct_calls.sparsemax(dtypes, rows, width)
     for outer, middle, inner in itertools.product([1, 64], sizes, sizes):
         yield from direct_calls.column_norm(dtypes, outer, middle, inner)
@@ -115,6 +117,15 @@ def test_awkward_shapes_in_every_dtype(name):
         for call in awkward_calls(dtypes):
             reserved = scratch_in(direct_calls.described(call.results_and_scratch()))
             assert_fits(call.plan(name), LIMITS[name], reserved, call)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("name", ["sm_90", "sm_90_mig"])
+def test_tensor_cores(name):
+    for shape in itertools.product([1, 257, 70000], [8, 4096, 100000], [8, 50304, 2**20]):
+        (call,) = direct_calls.linear_softmax(*shape)
+        reserved = scratch_in(direct_calls.described(call.results_and_scratch()))
+        assert_fits(call.plan(name), LIMITS[name], reserved, call)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from meshes import either_mode, make_mesh, put, run_on, specs_of
 import jax_norms
 from jax_norms._src.core import lowering, plans
 from jax_norms._src.core.frame import ROWS, Frame
-from jax_norms._src.losses import class_shard
+from jax_norms._src.losses import cross_entropy_shards
 from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY
 from jax_norms._src.losses.cross_entropy_rows import STATISTICS, LossOptions
 from jax_norms._src.losses.softmax import CLASSES
@@ -184,7 +184,7 @@ def test_the_reference_saves_a_bad_label_as_the_backward_kernel_expects():
     operands = {"logits": normal((3, 4)), "labels": np.array([[1], [4], [-1]], np.int32)}
     saved = CROSS_ENTROPY.forward.reference(frame, options, **operands)
     operands |= {name: saved[name] for name in STATISTICS} | {"d_loss": np.ones((3, 1))}
-    gradient = class_shard.GRADIENT.reference(frame, options, **operands)["d_logits"]
+    gradient = cross_entropy_shards.GRADIENT.reference(frame, options, **operands)["d_logits"]
     assert np.isfinite(gradient[0]).all() and np.isnan(gradient[1:]).all()
 
 

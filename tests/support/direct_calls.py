@@ -169,8 +169,8 @@ def token_statistics(dtypes, rows, classes, labels=3, padded=False):
 def divergence(dtypes, rows, classes, beta=0.0, padded=False, passes_given=0):
     """Without a `beta`, the teacher is probabilities."""
     (logits, teacher), each = dtypes.buffers((1, rows, classes, 1)), dtypes.real(1, rows, 1)
-    integers, given = Buffer(each.shape, np.int32), [0, 7, 9][passes_given]
-    sums = [each] * given + [ABSENT] * (9 - given), [ABSENT] * given + [each] * (9 - given)
+    integers, given = Buffer(each.shape, np.int32), [0, 6, 8][passes_given]
+    sums = [each] * given + [ABSENT] * (8 - given), [ABSENT] * given + [each] * (8 - given)
     operands = [logits, integers, Buffer(each.shape, bool), teacher, each, *sums[0]]
     options = {"softcap": 30.0 * padded, "teacher_softcap": 0.0, "probabilities": beta is None}
     options |= {"beta": beta or 0.0, "label_weight": 0.5, "passes_given": passes_given}

@@ -69,6 +69,51 @@ def test_only_values_of_rows_are_exchanged(case, mode, launches):
     assert_trees_close(got, plain_value_and_grad(case, width=CLASSES), **TERMS)
 
 
+def padded_distillation(logits, teacher, implementation):
+    options = {"beta": 0.5, "num_classes": 30, "implementation": implementation}
+    return jax_norms.distillation_loss(logits, teacher, **options)
+
+
+@cases_named("token_statistics", "soft_cross_entropy", "distillation_loss")
+@either_mode
+def test_logits_stay_where_they_are(case, mode, launches):
+    arguments = case.arguments(width=CLASSES)
+    specs = [P("data", None, "model") if x.ndim == 3 else P("data") for x in arguments]
+    got, exchanged = on_mesh(mode, case.value_and_grad(None), arguments, specs)
+    assert {shape[2] for _, shape in launches} == {CLASSES // 4}
+    assert set(exchanged) == {"all-reduce"} and max(exchanged["all-reduce"]) <= 4 * TOKENS
+    assert_trees_close(got, plain_value_and_grad(case, width=CLASSES), **TERMS)
+
+
+@cases_named("linear_token_statistics", "linear_token_loss", "linear_distillation_loss")
+@either_mode
+def test_every_output_layer_stays_where_it_is(case, mode, launches):
+    specs = P("data"), P(None, "model"), P("data")
+    got, exchanged = on_mesh(mode, case.value_and_grad(None), case.arguments(width=39), specs)
+    assert {shape[-1] for shape in shapes_of_logits(launches)} == {CLASSES // 4}
+    assert set(exchanged) == {"all-reduce"}
+    assert_trees_close(got, plain_value_and_grad(case, width=39), **TERMS)
+
+
+@either_mode
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_models_with_different_padding(implementation, mode):
+    arguments = normal((8, CLASSES)), normal((8, 32))
+    case = Case(padded_distillation, lambda *_: arguments, ())
+    got, _ = on_mesh(mode, case.value_and_grad(implementation), arguments, [P("data", "model")] * 2)
+    assert_trees_close(got, plain_value_and_grad(case), **TERMS)
+
+
+@either_mode
+def test_devices_may_have_different_numbers_of_tokens(mode):
+    *layer, labels = LINEAR.arguments()
+    labels[:4], labels[0, 0] = 0, 5  # All but one of the first devices' tokens are ignored.
+    got, _ = on_mesh(
+        mode, LINEAR.value_and_grad(None), (*layer, labels), linear_specs(P(None, "model"))
+    )
+    assert_trees_close(got, jax.jit(LINEAR.value_and_grad("xla"))(*layer, labels), **TERMS)
+
+
 @either_mode
 def test_a_middle_axis_over_two_mesh_axes(mode, launches):
     arguments = normal((3, 16, 4)), random_labels((3, 4), 16)

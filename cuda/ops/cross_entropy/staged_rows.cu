@@ -86,7 +86,7 @@ class RowLoss {
     }
     softmax.raise_peak(fmax(softmax.peak, staged.highest(z)));
     if (options_.smooths()) {
-      const auto run = staged.before(batch, staged.classes);
+      const typename Staged::Run run = {.mask = staged.class_mask(batch)};
       softmax.spread += fold<Sum, kCount>(
           [&](int i) { return run.has(i) ? (softmax.peak - z[i]) * options_.class_share : 0; });
       softmax.seen += __popc(run.mask) * options_.class_share;
@@ -100,15 +100,17 @@ class RowLoss {
   Real d_loss_ = 0;
 };
 
+// The threads on a multiprocessor that a kernel leaves registers for.
 template <typename F, bool kPlain>
-constexpr int kMinBlocks = kPlain && F::kChunk > 2 ? 2 : 1;
+constexpr int kResidentThreads = F::kChunk == 2 ? 512
+                                 : kPlain       ? 1024
+                                                : 768;
 
 template <typename F, bool kPlain, bool kGradient>
-__global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
-    cross_entropy_forward_kernel(
-        const __grid_constant__ CrossEntropy problem,
-        const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
-        const __grid_constant__ StagedRows layout) {
+__global__ void __launch_bounds__(kResidentThreads<F, kPlain>, 1) cross_entropy_forward_kernel(
+    const __grid_constant__ CrossEntropy problem,
+    const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
+    const __grid_constant__ StagedRows layout) {
   using Real = typename F::Real;
   const RowLoss<F, kPlain> row(problem, options, layout);
   Softmax<Real> softmax;
@@ -127,11 +129,10 @@ __global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
 }
 
 template <typename F, bool kPlain>
-__global__ void __launch_bounds__(kMaxStagedBlock, kMinBlocks<F, kPlain>)
-    cross_entropy_backward_kernel(
-        const __grid_constant__ CrossEntropy problem,
-        const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
-        const __grid_constant__ StagedRows layout) {
+__global__ void __launch_bounds__(kResidentThreads<F, kPlain>, 1) cross_entropy_backward_kernel(
+    const __grid_constant__ CrossEntropy problem,
+    const __grid_constant__ LossOptions<typename F::Real, kPlain> options,
+    const __grid_constant__ StagedRows layout) {
   const RowLoss<F, kPlain> row(problem, options, layout);
   if (row.staged.selected) {
     row.store_gradient(load_softmax<typename F::Real>(problem.statistics, row.staged.row));

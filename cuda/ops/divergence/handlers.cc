@@ -9,7 +9,6 @@ namespace {
 constexpr Features kCommon =
     "logits labels selected class_count softcap temperature teacher probabilities teacher_softcap "
     "beta label_weight passes_given d_loss d_logits peak total teacher_peak teacher_total "
-    "label_peak "
     "label_others label_picked student_divergence teacher_divergence segments float64 mixed_dtypes";
 
 double read_fraction(Call& call, const char* name) {
@@ -39,7 +38,8 @@ Plan run(Call& call) {
   const auto take = [&](const char* name, bool given, bool needed = true) {
     const Buffer operand = call.operand(name), result = call.result(name);
     if (!(given ? result : operand).absent())
-      throw std::invalid_argument(std::string(name) + " is in the wrong place");
+      throw std::invalid_argument(std::string(name) +
+                                  " must be only in the place that passes_given says");
     return reader.per_row(!given ? result : needed ? operand.required() : operand);
   };
   const int64_t given = call.option<int64_t>("passes_given");
@@ -50,7 +50,6 @@ Plan run(Call& call) {
                          take("total", given),
                          take("teacher_peak", given),
                          take("teacher_total", given),
-                         take("label_peak", given, problem.labels),
                          take("label_others", given, problem.labels),
                          take("label_picked", given, problem.labels)};
   problem.divergences = {take("student_divergence", given == 2),

@@ -5,10 +5,11 @@
 
 namespace jax_norms {
 
-// The first pass finds these sums, as in Softmax. For probabilities, the teacher's peak is 0.
+// The first pass finds these sums, as in Softmax. Peaks have not met the temperature. For
+// probabilities, the teacher's is 0.
 struct Normalizers {
   Array peak, total, teacher_peak, teacher_total;
-  Array label_peak, label_others, label_picked;  // At temperature 1. Only with labels.
+  Array label_others, label_picked;  // At temperature 1. Only with labels.
 };
 
 // The second finds KL(p || m) and KL(q || m). The mixture m is p at `beta` 0, q at 1, and otherwise

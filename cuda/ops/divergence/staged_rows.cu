@@ -1,65 +1,12 @@
 // Soft cross-entropy and distillation. Where a cluster holds both rows, it reads them once.
+#include "ops/divergence/classes.cuh"
 #include "ops/softmax/staged_logits.cuh"
 #include "plan/tuning.h"
 
 namespace jax_norms::divergence {
 namespace {
 
-enum class Kind { kProbabilities, kFromTeacher, kFromStudent, kMixture };
-
-template <typename Real>
-struct Options {
-  Kind kind;
-  LogitTransform<Real> student, teacher;
-  Real temperature, label_weight;
-  Real student_share, teacher_share;  // Of the mixture. They add up to exactly 1.
-
-  explicit Options(const Divergence& problem)
-      : kind(problem.probabilities ? Kind::kProbabilities
-             : problem.beta == 0   ? Kind::kFromTeacher
-             : problem.beta == 1   ? Kind::kFromStudent
-                                   : Kind::kMixture),
-        student(problem.softcap, problem.temperature),
-        teacher(problem.teacher_softcap, problem.probabilities ? 1 : problem.temperature),
-        temperature(problem.temperature),
-        label_weight(problem.label_weight),
-        student_share(1 - problem.beta),
-        teacher_share(problem.beta) {
-    problem.beta < 0.5 ? student_share = 1 - teacher_share : teacher_share = 1 - student_share;
-  }
-};
-
-// Takes z to its log-probability in bits.
-template <typename Real>
-struct LogSoftmax {
-  Real peak, log_total;
-
-  __device__ explicit LogSoftmax(const Softmax<Real>& row)
-      : peak(row.peak), log_total(log2(row.others)) {}
-
-  __device__ Real operator()(Real z) const { return fma(z - peak, kLog2E<Real>, -log_total); }
-};
-
-// One class's p and q, and the binary logarithms of their ratios to the mixture. These come from
-// the ratio of p to q, so equal models give exactly 0 and underflow gives no 0 / 0.
-template <typename Real>
-struct Mixed {
-  Real p, q, student_log, teacher_log;
-
-  __device__ __forceinline__ Mixed(Real log_p, Real log_q, const Options<Real>& options) {
-    log_p = fmax(log_p, -kMaxGap<Real>);
-    log_q = fmax(log_q, -kMaxGap<Real>);
-    const Real lead = log_p - log_q, ratio = fast_exp2(-fabs(lead));
-    const Real p_part = lead > 0 ? 1 : ratio, q_part = lead > 0 ? ratio : 1;
-    const Real larger = fast_exp2(fmax(log_p, log_q));
-    const Real log_m =
-        fast_log2(fma(options.student_share, p_part, options.teacher_share * q_part));
-    p = larger * p_part;
-    q = larger * q_part;
-    student_log = fmin(lead, Real{0}) - log_m;
-    teacher_log = fmin(-lead, Real{0}) - log_m;
-  }
-};
+constexpr int kMaxBlock = 320;  // Two of them leave a thread the 96 registers that it needs.
 
 // One thread's work on one row.
 template <typename F>
@@ -69,6 +16,8 @@ class RowDivergence {
   using Staged = StagedLogits<F>;
   using Batch = typename Staged::Batch;
   using Values = typename Staged::Values;
+  using Chunk = ChunkRun<F, 1>;
+  using ChunkValues = typename Chunk::Values;
   static constexpr int kCount = Staged::kCount;
 
   __device__ RowDivergence(const Divergence& problem, const Options<Real>& options,
@@ -86,81 +35,79 @@ class RowDivergence {
   }
 
   __device__ __forceinline__ void normalize(StagedReducer<Real>& reducer) {
-    if (options_.kind == Kind::kProbabilities) teacher_.peak = 0;
+    const bool probabilities = options_.kind == Kind::kProbabilities;
+    if (probabilities) teacher_.peak = 0;
     pass([&](const Batch& batch) {
-      const auto add = [&](Values& z, uint32_t label, Softmax<Real>& softmax) {
-        softmax.raise_peak(fmax(softmax.peak, staged.highest(z)));
-        staged.add_terms(batch, z, label, softmax);
-      };
       Values z;
-      read_teacher(batch, z);
-      if (options_.kind == Kind::kProbabilities) {
+      if (probabilities) {
+        staged.read(batch, 1, problem_.teacher, 0, z);
+        staged.fill_padding(batch, z, 0);
         teacher_.others += fold<Sum, kCount>([&](int i) { return z[i]; });
       } else {
-        add(z, kNoLabel, teacher_);
+        staged.read_z(batch, 1, problem_.teacher, options_.teacher, z);
+        teacher_.raise_peak(fmax(teacher_.peak, staged.highest(z)), options_.bits);
+        staged.add_terms(batch, z, kNoLabel, teacher_, options_.bits);
       }
       staged.read_z(batch, 0, problem_.logits, options_.student, z);
-      add(z, kNoLabel, student_);
+      student_.raise_peak(fmax(student_.peak, staged.highest(z)), options_.bits);
+      staged.add_terms(batch, z, kNoLabel, student_, options_.bits);
       if (!problem_.labels) return;
-#pragma unroll
-      for (Real& value : z) value = without_temperature(value);
-      add(z, label_, labelled_);
+      labelled_.raise_peak(student_.peak);
+      staged.add_terms(batch, z, label_, labelled_);
     });
-    Real peaks[] = {student_.peak, teacher_.peak, labelled_.peak};
+    Real peaks[] = {student_.peak, teacher_.peak};
     reducer.template reduce<Max>(peaks);
-    student_.raise_peak(peaks[0]);
-    teacher_.raise_peak(peaks[1]);
+    student_.raise_peak(peaks[0], options_.bits);
+    teacher_.raise_peak(peaks[1], options_.bits);
     sum(student_.others, teacher_.others, reducer);
     if (!problem_.labels) return;
-    labelled_.raise_peak(peaks[2]);
+    labelled_.raise_peak(student_.peak);
     sum(labelled_.others, labelled_.picked, reducer);
   }
 
   // The second pass, or the third, or both at once if the gradient need not wait.
   template <Kind kKind, bool kCompares, bool kGradient>
   __device__ __forceinline__ void revisit() {
-    const LogSoftmax<Real> log_p(student_), log_q(teacher_);
-    const Real share = kKind == Kind::kMixture ? options_.student_share : 1;
-    const Real factor =
-        d_loss_ * (1 - options_.label_weight) * share * options_.student.inverse_temperature;
-    // A row without a softmax has a logarithm that is not finite.
-    const Real spoiled =
-        (log_p.log_total + (kKind == Kind::kProbabilities ? 0 : log_q.log_total)) * 0;
-    const Real mean = student_divergence_ + spoiled;
-    Real student_bits = 0, teacher_bits = 0, surplus = 0;
-    pass([&](const Batch& batch) {
-      Values z, t;
-      staged.read_z(batch, 0, problem_.logits, options_.student, z);
-      read_teacher(batch, t);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const Real a = log_p(z[i]), b = log_q(t[i]), p = fast_exp2(a);
-        if constexpr (kKind == Kind::kProbabilities) {
-          if (t[i] != 0) teacher_bits = fma(-t[i], a, teacher_bits);
-          t[i] = fma(teacher_.others, p, -t[i]);
-        } else if constexpr (kKind == Kind::kFromTeacher) {
-          const Real q = fast_exp2(b);
-          if (q > 0) teacher_bits = fma(q, b - a, teacher_bits);
-          surplus += t[i] = p - q;
-        } else if constexpr (kKind == Kind::kFromStudent) {
-          const Real lead = p > 0 ? a - b : 0;
-          student_bits = fma(p, lead, student_bits);
-          surplus += fast_exp2(b) - p;
-          t[i] = p * fma(lead, kLn2<Real>, -mean);
-        } else {
-          const Mixed<Real> mixed(a, b, options_);
-          student_bits = fma(mixed.p, mixed.student_log, student_bits);
-          teacher_bits = fma(mixed.q, mixed.teacher_log, teacher_bits);
-          t[i] = mixed.p * fma(mixed.student_log, kLn2<Real>, -mean);
-        }
+    constexpr Real kNothing = -kInfinity<Real>;
+    Comparison<kKind, Real> comparison(options_, student_, teacher_, student_divergence_);
+    const Real factor = d_loss_ * options_.gradient_factor * comparison.slope_unit();
+    const bool plain = !problem_.labels && !options_.student.caps() && !options_.teacher.caps();
+    const auto visit_chunk = [&](const Batch& batch, int c, uint32_t classes, bool usual) {
+      const Chunk counted = {.mask = classes >> c * F::kChunk & F::kWholeChunk};
+      const Chunk stored = {batch.run.element + c * batch.run.spacing, 0,
+                            usual ? F::kWholeChunk : batch.run.chunk_mask(c), !usual};
+      if (stored.mask == 0) return;
+      ChunkValues z, values;
+      staged.read_chunk(batch, 0, c, problem_.logits, z);
+      staged.read_chunk(batch, 1, c, problem_.teacher, values);
+      if (!usual) {
+        options_.student.apply(z);
+        options_.teacher.apply(values);
+        counted.fill_outside(z, kNothing);
+        counted.fill_outside(values, kKind == Kind::kProbabilities ? 0 : kNothing);
       }
-      if (kGradient) store_gradient(batch, z, factor, t);
+#pragma unroll
+      for (int i = 0; i < F::kChunk; ++i) values[i] = factor * comparison.add(z[i], values[i]);
+      if (!kGradient) return;
+      if (!usual) {
+        finish_gradient(z, label_ - staged.column_of(batch, c * F::kChunk), values);
+        counted.fill_outside(values, 0);
+      }
+      stored.store(problem_.d_logits, values);
+    };
+    pass([&](const Batch& batch) {
+      const uint32_t classes = staged.class_mask(batch);
+      if (plain && classes == Staged::Run::kWhole) {
+#pragma unroll
+        for (int c = 0; c < kBatchChunks; ++c) visit_chunk(batch, c, classes, true);
+      } else {
+#pragma unroll 1
+        for (int c = 0; c < kBatchChunks; ++c) visit_chunk(batch, c, classes, false);
+      }
     });
     if (!kCompares) return;
-    // The surplus of one model's probabilities over the other's would be 0, were both normalized
-    // exactly. Adding it cancels that error, which would swamp the divergence of close models.
-    student_divergence_ = fma(student_bits, kLn2<Real>, kKind == Kind::kFromStudent ? surplus : 0);
-    teacher_divergence_ = fma(teacher_bits, kLn2<Real>, kKind == Kind::kFromTeacher ? surplus : 0);
+    student_divergence_ = comparison.student_divergence();
+    teacher_divergence_ = comparison.teacher_divergence();
   }
 
   template <Kind kKind>
@@ -227,45 +174,27 @@ class RowDivergence {
     visit(arrays.teacher_peak, teacher_.peak);
     visit(arrays.teacher_total, teacher_.others);
     if (!problem_.labels && problem_.normalizers_given) return;
-    visit(arrays.label_peak, labelled_.peak);
     visit(arrays.label_others, labelled_.others);
     visit(arrays.label_picked, labelled_.picked);
   }
 
-  __device__ __forceinline__ void read_teacher(const Batch& batch, Values& t) const {
-    if (options_.kind != Kind::kProbabilities)
-      return staged.read_z(batch, 1, problem_.teacher, options_.teacher, t);
-    staged.read(batch, 1, problem_.teacher, 0, t);
-    staged.fill_padding(batch, t, 0);
-  }
-
-  __device__ Real without_temperature(Real z) const {
-    return rounded_product(z, options_.temperature);
-  }
-
-  // `factor * values` is the divergence's gradient but for the cap's slope.
-  __device__ __forceinline__ void store_gradient(const Batch& batch, const Values& z, Real factor,
-                                                 Values& values) const {
+  // Adds the cross-entropy's gradient, and goes back through the cap.
+  __device__ __forceinline__ void finish_gradient(const ChunkValues& z, uint32_t label,
+                                                  ChunkValues& values) const {
     if (problem_.labels) {
-      const Real total = labelled_.others + fast_exp(labelled_.picked - labelled_.peak);
-      const Real label_factor = d_loss_ * options_.label_weight * fast_reciprocal(total);
-      // The label's term is minus the others, since its probability less 1 would cancel.
-      const uint32_t at_label = label_ < staged.classes ? staged.bit_of(batch, label_) : 0;
+      const Real total = labelled_.others + fast_exp(labelled_.picked - student_.peak);
+      const Real factor = d_loss_ * options_.label_weight * fast_reciprocal(total);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const Real term = fast_exp(without_temperature(z[i]) - labelled_.peak);
-        values[i] =
-            fma(factor, values[i], label_factor * (at_label >> i & 1 ? -labelled_.others : term));
+      for (int i = 0; i < F::kChunk; ++i) {
+        // The label's term is minus the others, since its probability less 1 would cancel.
+        const Real term = i == label ? -labelled_.others : fast_exp(z[i] - student_.peak);
+        values[i] = fma(factor, term, values[i]);
       }
-    } else {
-#pragma unroll
-      for (Real& value : values) value *= factor;
     }
     if (options_.student.caps()) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] *= options_.student.cap_slope(z[i]);
+      for (int i = 0; i < F::kChunk; ++i) values[i] *= options_.student.cap_slope(z[i]);
     }
-    staged.store_gradient(batch, problem_.d_logits, values);
   }
 
   const Divergence& problem_;
@@ -277,14 +206,20 @@ class RowDivergence {
 };
 
 template <typename F>
-__global__ void __launch_bounds__(kMaxStagedBlock, 1)
+__global__ void __launch_bounds__(kMaxBlock, F::kChunk > 2 ? 2 : 1)
     divergence_kernel(const __grid_constant__ Divergence problem,
                       const __grid_constant__ Options<typename F::Real> options,
-                      const __grid_constant__ StagedRows layout) {
+                      const __grid_constant__ StagedRows layout, int ahead) {
   RowDivergence<F> row(problem, options, layout);
   if (row.staged.reduces(layout)) {
     StagedReducer<typename F::Real> reducer(layout.per_row, row.staged.place.block);
     if (!problem.normalizers_given) row.normalize(reducer);
+    if (const int64_t later = row.staged.row + ahead;
+        ahead && threadIdx.x == 0 && later < problem.rows &&
+        (!problem.selected || problem.selected[later])) {
+      row.staged.prefetch_row(later, problem.logits);
+      row.staged.prefetch_row(later, problem.teacher);
+    }
     switch (options.kind) {
       case Kind::kProbabilities:
         row.template compare_and_differentiate<Kind::kProbabilities>(reducer);
@@ -310,11 +245,16 @@ Refusal plan(const Divergence& problem, Planner& planner) {
       tuning::softmax_rows(problem,
                            {.arrays = 2,
                             .measures = !problem.normalizers_given || problem.compares(),
-                            .revisits = problem.passes() > 1},
+                            .revisits = problem.passes() > 1,
+                            .max_block = kMaxBlock},
                            planner);
   with_format(planner.dtypes, [&]<typename F>(F) {
     planner.launch(divergence_kernel<F>, layout.launch_shape(), problem,
-                   Options<typename F::Real>(problem), layout);
+                   Options<typename F::Real>(problem), layout,
+                   layout.per_row.rows_per_block > 1
+                       ? 0
+                       : int(resident_blocks(planner.device, layout.launch_shape(), 2 * kMaxBlock) /
+                             layout.per_row.blocks * (planner.knobs.waves.value_or(1) - 1) / 2));
   });
   return kPlanned;
 }

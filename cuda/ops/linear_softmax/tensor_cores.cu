@@ -4,6 +4,8 @@
 // tile of classes, takes their peak as the offset, and a second computes all. Where a row's true
 // peak turns out too far above, a third computes its tile of rows again. It nearly always finds
 // nothing to do, and the host never has to look.
+//
+// Staggering the two warpgroups to hide their epilogues, and storing without TMA, gained nothing.
 #include <cuda_bf16.h>
 
 #include "device/staging.cuh"
@@ -46,7 +48,6 @@ struct Schedule {
   int depth_steps;
   float scale;  // Takes a logit to bits.
   int* redo;
-  int lag, direct;
 
   // Calls `visit(tile of rows, tile of classes)` for those of this cluster.
   __device__ __forceinline__ void for_each_tile(auto visit) const {
@@ -146,8 +147,6 @@ class Consumer {
     const auto release = [&](Turn turn) {
       if (lane_ < kCluster) shared_.empty[turn.stage()].arrive_in(lane_);
     };
-    const int lag = min(schedule_.lag, schedule_.depth_steps);
-    if (lag && warp_ >= 4) asm volatile("bar.sync %0, 256;" ::"r"(1 + (tiles_ & 1)) : "memory");
 #pragma unroll 1
     for (int step = 0; step < schedule_.depth_steps; ++step, ++turn_.count) {
       const Stage& stage = shared_.stages[turn_.stage()];
@@ -163,12 +162,9 @@ class Consumer {
                        step > 0 || k > 0);
       }
       commit_products();
-      if (step + 1 == lag && warp_ < 4)
-        asm volatile("bar.arrive %0, 256;" ::"r"(1 + (tiles_ & 1)) : "memory");
       await_products<1>();
       if (step > 0) release({turn_.count - 1});
     }
-    ++tiles_;
     await_products<0>();
     pin(logits_);
     release({turn_.count - 1});
@@ -211,32 +207,13 @@ class Consumer {
   __device__ __forceinline__ void store(const uint32_t (&pairs)[kBoxColumns / 4], uint32_t row,
                                         int column) const {
     const uint32_t box = shared_address(shared_.exponentials[warp_]);
-    if (lane_ == 0 && !schedule_.direct) await_boxes_read();
+    if (lane_ == 0) await_boxes_read();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kBoxColumns / 16; ++i) {
       const int chunk = 2 * i + lane_ / kWarpRows;
       store_matrices(box + lane_ % kWarpRows * kBoxRowBytes + (chunk ^ lane_ % 8) * kChunkBytes,
                      &pairs[4 * i]);
-    }
-    if (schedule_.direct) {
-      __syncwarp();
-      uint4* to = reinterpret_cast<uint4*>(problem_.exponentials.as<uint16_t>() +
-                                           (row + lane_ / 8) * problem_.classes + column) +
-                  lane_ % 8;
-      const int rows =
-          column + lane_ % 8 * 8 < int(problem_.classes) ? int(problem_.rows) - int(row) : 0;
-      uint4 bits[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int r = 4 * i + lane_ / 8;
-        bits[i] = *shared_at<uint4>(box + r * kBoxRowBytes + (lane_ % 8 ^ r % 8) * kChunkBytes);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (4 * i + lane_ / 8 < rows) __stcs(to + i * (int(problem_.classes) / 2), bits[i]);
-      }
-      return;
     }
     publish_to_tma();
     __syncwarp();
@@ -268,7 +245,6 @@ class Consumer {
   const int warp_ = __shfl_sync(~0u, threadIdx.x / kWarp, 0) - kWarpgroup / kWarp;
   const int lane_ = threadIdx.x % kWarp;
   Turn turn_;
-  int tiles_ = 0;
   Accumulators logits_;
 };
 
@@ -377,9 +353,7 @@ Refusal plan(const LinearSoftmax& problem, Planner& planner) {
                        .together = uint32_t(tuning::tile_rows_together(problem, planner)),
                        .depth_steps = int(ceil_div(problem.width, kDepth)),
                        .scale = float(kLog2E<double> / problem.temperature),
-                       .redo = scratch.redo.as<int>(),
-                       .lag = planner.knobs.stages.value_or(1) - 1,
-                       .direct = planner.knobs.variant == 2};
+                       .redo = scratch.redo.as<int>()};
   for (Sweep sweep : {Sweep::kSample, Sweep::kAll, Sweep::kRedo}) {
     const bool samples = sweep == Sweep::kSample;
     schedule.sweep = sweep;

@@ -48,9 +48,10 @@ struct Softmax {
   Real spread = 0;  // sum(peak - z) / all classes, for label smoothing. It has the label's.
   Real seen = 0;    // The share of all classes that `spread` covers.
 
-  // Restates the sums against a peak that is at least the present one.
-  __device__ __forceinline__ void raise_peak(Real higher) {
-    others *= fast_exp(peak - higher);
+  // Restates the sums against a peak that is at least the present one. With other `bits` than
+  // these for a unit of z, the sums are those at a temperature.
+  __device__ __forceinline__ void raise_peak(Real higher, Real bits = kLog2E<Real>) {
+    others *= fast_exp2((peak - higher) * bits);
     if (seen > 0) spread = fma(seen, higher - peak, spread);
     peak = higher;
   }

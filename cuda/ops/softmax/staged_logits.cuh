@@ -33,7 +33,13 @@ class StagedLogits : public StagedRow<F> {
     return selected || layout.per_row.threads < kWarp;
   }
 
-  // Replaces the values of padding, and those outside the row.
+  // Like that of the batch's run, without the padding.
+  __device__ __forceinline__ uint32_t class_mask(const Batch& batch) const {
+    return kPadding && this->reaches(batch, classes) ? this->before(batch, classes).mask
+                                                     : batch.run.mask;
+  }
+
+  // Replaces the values of padding.
   __device__ __forceinline__ void fill_padding(const Batch& batch, Values& values,
                                                Real filler) const {
     if (kPadding && this->reaches(batch, classes))
@@ -43,10 +49,10 @@ class StagedLogits : public StagedRow<F> {
   // Gives z, and -inf for what is not a class.
   __device__ __forceinline__ void read_z(const Batch& batch, int which, Array logits,
                                          const LogitTransform<Real>& transform, Values& z) const {
-    this->read(batch, which, logits, -kInfinity<Real>, z);
+    this->read(batch, which, logits, 0, z);
     transform.apply(z);
-    if (transform.caps()) batch.run.fill_outside(z, -kInfinity<Real>);
-    fill_padding(batch, z, -kInfinity<Real>);
+    const typename Staged::Run run = {.mask = class_mask(batch)};
+    if (run.mask != run.kWhole) run.fill_outside(z, -kInfinity<Real>);
   }
 
   __device__ __forceinline__ static Real highest(const Values& z) {
@@ -56,7 +62,7 @@ class StagedLogits : public StagedRow<F> {
   // Adds a batch to sums whose peak is at least its own. The label's value becomes -inf.
   template <bool kMoment = false, typename Sums>
   __device__ __forceinline__ void add_terms(const Batch& batch, Values& z, uint32_t label,
-                                            Sums& softmax) const {
+                                            Sums& softmax, Real bits = kLog2E<Real>) const {
     if (label < classes) {
       this->at_column(batch, label, z, [&](Real& value) {
         softmax.picked = value;
@@ -65,7 +71,7 @@ class StagedLogits : public StagedRow<F> {
     }
     Real moments[2] = {};
     softmax.others += fold<Sum, kCount>([&](int i) {
-      const Real term = fast_exp(z[i] - softmax.peak);
+      const Real term = fast_exp2((z[i] - softmax.peak) * bits);
       if (kMoment)
         moments[i % 2] = fma(term, fmax(z[i] - softmax.peak, -kMaxGap<Real>), moments[i % 2]);
       return term;

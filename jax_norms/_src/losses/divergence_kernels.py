@@ -120,12 +120,13 @@ PASSES = Kernel(
 
 
 def _merged_normalizers(shard: ClassShard, own: Arrays) -> Arrays:
-    scaled = {"peak": "total", "teacher_peak": "teacher_total", "label_peak": "label_others"}
-    names = [name for name in scaled if name in own]
+    names = "peak", "teacher_peak"
     peaks = dict(zip(names, shard.peak(jnp.stack([own[name] for name in names])), strict=True))
     terms = {name: x for name, x in own.items() if name not in peaks}
-    for name, peak in peaks.items():
-        terms[scaled[name]] *= jnp.exp(own[name] - peak)
+    for name, total in zip(names, ("total", "teacher_total"), strict=True):
+        terms[total] *= jnp.exp((own[name] - peaks[name]) / shard.options.temperature)
+    if "label_others" in terms:
+        terms["label_others"] *= jnp.exp(own["peak"] - peaks["peak"])
     return peaks | shard.sums(terms)
 
 

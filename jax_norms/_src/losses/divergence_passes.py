@@ -30,7 +30,7 @@ from jax_norms._src.losses.softmax import (
     read_z,
 )
 
-LABEL_SUMS = ("label_peak", "label_others", "label_picked")
+LABEL_SUMS = ("label_others", "label_picked")
 NORMALIZERS = ("peak", "total", "teacher_peak", "teacher_total", *LABEL_SUMS)
 DIVERGENCES = ("student_divergence", "teacher_divergence")
 
@@ -89,32 +89,30 @@ class Passes:
             n: only_where(self.operands.get("selected"), x) for n, x in sums.items()
         } | gradients
 
-    def _reader(self, **changes: Any) -> Callable[[jax.Array], jax.Array]:
-        options = dataclasses.replace(self.options, **changes)
-        selected = self.operands.get("selected")
-        is_class = class_mask(self.frame, options, self.operands)
-        return lambda logits: read_z(options, logits, selected, is_class)
+    def _read(self, logits: jax.Array, softcap: float | None) -> jax.Array:
+        """The temperature comes later, when it rounds only gaps."""
+        options = dataclasses.replace(self.options, softcap=softcap, temperature=1.0)
+        dtype = compute_dtype(self.operands["logits"].dtype, self.operands["teacher"].dtype)
+        return read_z(options, logits.astype(dtype), self.operands.get("selected"), self._is_class)
 
-    @functools.cached_property
-    def _wide(self) -> Arrays:
-        """Cast once, so that a gradient is rounded once."""
-        arrays = {name: self.operands[name] for name in ("logits", "teacher")}
-        dtype = compute_dtype(*(array.dtype for array in arrays.values()))
-        return {name: array.astype(dtype) for name, array in arrays.items()}
+    def _read_student(self, logits: jax.Array) -> jax.Array:
+        return self._read(logits, self.options.softcap)
 
     def _read_teacher(self, teacher: jax.Array) -> jax.Array:
-        if not self.options.probabilities:
-            return self._reader(softcap=self.options.teacher_softcap)(teacher)
-        is_class = class_mask(self.frame, self.options, self.operands)
-        return only_where(is_class, self._reader(softcap=None, temperature=1.0)(teacher))
+        values = self._read(teacher, self.options.teacher_softcap)
+        return only_where(self._is_class, values) if self.options.probabilities else values
+
+    @property
+    def _is_class(self) -> jax.Array | None:
+        return class_mask(self.frame, self.options, self.operands)
 
     @functools.cached_property
     def _z(self) -> jax.Array:
-        return self._reader()(self._wide["logits"])
+        return self._read_student(self.operands["logits"])
 
     @functools.cached_property
     def _teacher(self) -> jax.Array:
-        return self._read_teacher(self._wide["teacher"])
+        return self._read_teacher(self.operands["teacher"])
 
     def _sum(self, terms: jax.Array) -> jax.Array:
         return jnp.sum(terms, self.frame.axes(CLASSES), keepdims=True)
@@ -125,21 +123,23 @@ class Passes:
         return (columns(self.frame, self._z) == labels) & known
 
     def _normalizers(self) -> Arrays:
-        peak = finite_peak(self.frame, self._z)
-        sums = {"peak": peak, "total": self._sum(jnp.exp(self._z - peak))}
+        def normalizers(z: jax.Array, prefix: str) -> Arrays:
+            peak = finite_peak(self.frame, z)
+            total = self._sum(jnp.exp((z - peak) / self.options.temperature))
+            return {f"{prefix}peak": peak, f"{prefix}total": total}
+
+        sums = normalizers(self._z, "")
         if self.options.probabilities:
             sums["teacher_total"] = self._sum(self._teacher)
             sums["teacher_peak"] = jnp.zeros_like(sums["teacher_total"])
         else:
-            sums["teacher_peak"] = finite_peak(self.frame, self._teacher)
-            sums["teacher_total"] = self._sum(jnp.exp(self._teacher - sums["teacher_peak"]))
+            sums |= normalizers(self._teacher, "teacher_")
         if "labels" in self.operands:
-            z, is_label = self._reader(temperature=1.0)(self._wide["logits"]), self._is_label()
-            picked, highest = self._sum(jnp.where(is_label, z, 0)), finite_peak(self.frame, z)
+            is_label = self._is_label()
+            sums["label_picked"] = picked = self._sum(jnp.where(is_label, self._z, 0))
             # When the label leads, measuring from it keeps the digits of a tiny gradient.
-            peak = jnp.where(picked == highest, picked, highest)
-            others = self._sum(jnp.where(is_label, 0, jnp.exp(z - peak)))
-            sums |= dict(zip(LABEL_SUMS, (peak, others, picked), strict=True))
+            peak = jnp.where(picked == sums["peak"], picked, sums["peak"])
+            sums["label_others"] = self._sum(jnp.where(is_label, 0, jnp.exp(self._z - peak)))
         return sums
 
     def _logs(self, sums: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -147,7 +147,7 @@ class Passes:
 
         def log_softmax(z: jax.Array, prefix: str) -> jax.Array:
             total = only_where(self.operands.get("selected"), sums[f"{prefix}total"], 1)
-            return (z - sums[f"{prefix}peak"]) - jnp.log(total)
+            return (z - sums[f"{prefix}peak"]) / self.options.temperature - jnp.log(total)
 
         if self.options.probabilities:
             return log_softmax(self._z, ""), self._teacher
@@ -174,7 +174,7 @@ class Passes:
         return dict(zip(DIVERGENCES, both, strict=True))
 
     def _gradients(self, sums: Arrays) -> Arrays:
-        options, logits = self.options, self._wide["logits"]
+        options = self.options
         (log_p, teacher), beta = self._logs(sums), options.beta
 
         def slope(
@@ -192,23 +192,21 @@ class Passes:
             d_z = slope(log_p, teacher, 1 - beta, beta, "student_divergence")
             d_teacher = slope(teacher, log_p, beta, 1 - beta, "teacher_divergence")
 
-        def student(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return self._reader()(logits), self._reader(temperature=1.0)(logits)
-
-        (_, cold), pull_back = jax.vjp(student, logits)
-        d_cold = jnp.zeros_like(cold)
+        share = 1 - options.label_weight
+        d_z = share / options.temperature * d_z
+        d_teacher = share / (1 if options.probabilities else options.temperature) * d_teacher
         if "labels" in self.operands:
-            peak, others, picked = (sums[name] for name in LABEL_SUMS)
-            terms = jnp.where(self._is_label(), -others, jnp.exp(cold - peak))
-            d_cold = options.label_weight * terms / (others + jnp.exp(picked - peak))
-        d_loss = self.operands["d_loss"]
-        factor = d_loss * (1 - options.label_weight)
-        _, pull_teacher = jax.vjp(self._read_teacher, self._wide["teacher"])
+            others, picked = (sums[name] for name in LABEL_SUMS)
+            peak = jnp.where(picked == sums["peak"], picked, sums["peak"])
+            terms = jnp.where(self._is_label(), -others, jnp.exp(self._z - peak))
+            d_z += options.label_weight * terms / (others + jnp.exp(picked - peak))
+
+        def pulled_back(read: Callable[..., jax.Array], name: str, slope: jax.Array) -> jax.Array:
+            return jax.vjp(read, self.operands[name])[1](self.operands["d_loss"] * slope)[0]
+
         return {
-            "d_logits": pull_back((factor * d_z, d_loss * d_cold))[0].astype(
-                self.operands["logits"].dtype
-            ),
-            "d_teacher": pull_teacher(factor * d_teacher)[0].astype(self.operands["teacher"].dtype),
+            "d_logits": pulled_back(self._read_student, "logits", d_z),
+            "d_teacher": pulled_back(self._read_teacher, "teacher", d_teacher),
         }
 
 
@@ -228,7 +226,7 @@ def sums_of_loss(options: DivergenceOptions) -> list[str]:
     """Those that `loss_from` reads."""
     weighed = [name for w, name in zip(options.weights, DIVERGENCES, strict=True) if w]
     totals = ["total"] if options.probabilities else ["total", "teacher_total"]
-    return [*totals, *weighed, *(LABEL_SUMS if options.label_weight else ())]
+    return [*totals, *weighed, *(("peak", *LABEL_SUMS) if options.label_weight else ())]
 
 
 def loss_from(options: DivergenceOptions, sums: Arrays, operands: Arrays) -> jax.Array:
@@ -243,7 +241,7 @@ def loss_from(options: DivergenceOptions, sums: Arrays, operands: Arrays) -> jax
     divergence *= nan_where(~only_where(selected, usable, True), divergence.dtype)
     loss = divergence
     if "labels" in operands:
-        labelled = jnp.add(*log_sum_and_gap(*(sums[name] for name in LABEL_SUMS)))
+        labelled = jnp.add(*log_sum_and_gap(sums["peak"], *(sums[name] for name in LABEL_SUMS)))
         loss = options.label_weight * labelled
         if options.label_weight != 1:
             loss += (1 - options.label_weight) * divergence

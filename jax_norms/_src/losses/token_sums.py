@@ -5,6 +5,8 @@ leave out the row's first label, whose term would swamp them. `picked` is z at e
 that is out of range. The peak counts as a constant, since no finished statistic depends on it.
 """
 
+import dataclasses
+import functools
 from collections.abc import Collection
 
 import jax
@@ -35,7 +37,7 @@ from jax_norms._src.losses.softmax import (
 LABELS = "labels"
 PER_LABEL = (SEGMENTS, ROWS, LABELS)
 
-_OPERANDS = {"logits": LOGITS, "labels": PER_LABEL, "selected": PER_ROW, **CLASS_COUNT}
+_OPERANDS = {"logits": LOGITS, "labels": PER_LABEL, "selected": PER_ROW}
 SUMS = {"others": PER_ROW, "moment": PER_ROW, "picked": PER_LABEL}
 RESULTS = {**SUMS, "peak": PER_ROW, "argmax": PER_ROW}
 SAVED = ("peak", "picked")
@@ -105,10 +107,19 @@ def _launch_backward(options: SoftmaxOptions, operands: Arrays, types: Types) ->
     return call_on_logits(target, options, operands | own, names, types)
 
 
+@functools.cache
+def _for_a_part(kernel: Kernel) -> Kernel:
+    """The kernel on one device's classes, which may end before its columns do."""
+    operands, whole = {**kernel.operands, **CLASS_COUNT}, (*kernel.whole, CLASSES)
+    return dataclasses.replace(kernel, operands=operands, whole=whole, on_shards=None)
+
+
 def measure_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
     if not shard.across:
-        return shard.run(TOKEN_SUMS.forward, operands, wanted)
-    own = shard.run(TOKEN_SUMS.forward, shard.own(operands), {*wanted, "peak", "others"})
+        return shard.run(_for_a_part(TOKEN_SUMS.forward), operands, wanted)
+    own = shard.run(
+        _for_a_part(TOKEN_SUMS.forward), shard.own(operands), {*wanted, "peak", "others"}
+    )
     results = {"peak": shard.peak(own["peak"])}
     rise = results["peak"] - own["peak"]
     terms = {"others": own["others"] * jnp.exp(-rise), "picked": own.get("picked")}
@@ -122,7 +133,7 @@ def measure_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) 
 
 
 def differentiate_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Arrays:
-    return shard.run(TOKEN_SUMS.backward, shard.own(operands), wanted)
+    return shard.run(_for_a_part(TOKEN_SUMS.backward), shard.own(operands), wanted)
 
 
 TOKEN_SUMS: Op = Op(

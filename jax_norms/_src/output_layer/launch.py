@@ -27,7 +27,6 @@ _ALL_BYTES, _FEWEST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 1900 << 20, 512 << 20, 1400
 _FEWEST_TOKENS = 256
 
 _EXAMPLES = "jax_norms_examples"
-TRANSPOSED = False
 
 
 def _padded(classes: int) -> int:
@@ -117,7 +116,7 @@ def _run(
         results = chunks.run(functools.partial(without_dead_code, step), tokens, active, examples)
     for layer in head.layers:
         for name in layer.parameters_in(results, "d_"):
-            results[name] = (results[name].T if TRANSPOSED else results[name])[..., :width]
+            results[name] = results[name][..., :width]
     return results
 
 
@@ -180,8 +179,6 @@ def _layer_gradients(
         hidden = (factor[:, None] * hidden.astype(compute)).astype(hidden.dtype)
     return {
         f"d_{layer.hidden}": d_hidden,
-        f"d_{layer.kernel}": wide_product(d_logits.T, hidden)
-        if TRANSPOSED
-        else wide_product(hidden.T, d_logits),
+        f"d_{layer.kernel}": wide_product(hidden.T, d_logits),
         f"d_{layer.bias}": d_logits.sum(0, compute),
     }

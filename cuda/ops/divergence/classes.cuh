@@ -1,0 +1,104 @@
+// What one class adds to a row's divergences, and to its gradient. Logarithms are binary.
+#pragma once
+
+#include <cmath>
+
+#include "ops/divergence/problem.h"
+#include "ops/softmax/softmax.cuh"
+
+namespace jax_norms::divergence {
+
+enum class Kind { kProbabilities, kFromTeacher, kFromStudent, kMixture };
+
+template <typename Real>
+struct Options {
+  Kind kind;
+  LogitTransform<Real> student, teacher;  // The caps alone.
+  Real bits;                              // For a unit of a capped logit.
+  Real gradient_factor, label_weight;
+  Real student_share, teacher_share;  // Of the mixture. They add up to exactly 1.
+  Real max_lead;                      // With q this far above p, the mixture has no digit of p.
+
+  explicit Options(const Divergence& problem)
+      : kind(problem.probabilities ? Kind::kProbabilities
+             : problem.beta == 0   ? Kind::kFromTeacher
+             : problem.beta == 1   ? Kind::kFromStudent
+                                   : Kind::kMixture),
+        student(problem.softcap, 1),
+        teacher(problem.teacher_softcap, 1),
+        bits(kLog2E<double> / problem.temperature),
+        gradient_factor((1 - problem.label_weight) / problem.temperature *
+                        (kind == Kind::kMixture ? 1 - problem.beta : 1)),
+        label_weight(problem.label_weight),
+        student_share(1 - problem.beta),
+        teacher_share(problem.beta),
+        max_lead(std::min(std::numeric_limits<Real>::digits + 4 - std::log2(problem.beta), 120.0)) {
+    problem.beta < 0.5 ? student_share = 1 - teacher_share : teacher_share = 1 - student_share;
+  }
+};
+
+template <Kind kKind, typename Real>
+class Comparison {
+ public:
+  // `divergence` is the student's, which only a gradient that waits for it needs.
+  __device__ Comparison(const Options<Real>& options, const Softmax<Real>& student,
+                        const Softmax<Real>& teacher, Real divergence)
+      : options_(options),
+        student_(student),
+        teacher_(teacher),
+        log_total_(fast_log2(student.others)),
+        teacher_log_total_(fast_log2(teacher.others)),
+        // It is NaN if either row has no softmax.
+        mean_(divergence * kLog2E<Real> + (log_total_ + teacher_log_total_) * 0) {}
+
+  // Takes a capped logit of each model, or a probability. It returns the student's gradient, but
+  // for the factor `slope_unit() * options.gradient_factor`.
+  __device__ __forceinline__ Real add(Real z, Real teacher) {
+    const Real log_p = fma(z - student_.peak, options_.bits, -log_total_), p = fast_exp2(log_p);
+    const Real log_q = fma(teacher - teacher_.peak, options_.bits, -teacher_log_total_);
+    if constexpr (kKind == Kind::kProbabilities) {
+      if (teacher != 0) teacher_bits_ = fma(-teacher, log_p, teacher_bits_);
+      return fma(teacher_.others, p, -teacher);
+    }
+    const Real q = fast_exp2(log_q);
+    if constexpr (kKind == Kind::kFromTeacher) {
+      if (q > 0) teacher_bits_ = fma(q, log_q - log_p, teacher_bits_);
+      surplus_ += p - q;
+      return p - q;
+    }
+    if constexpr (kKind == Kind::kFromStudent) {
+      const Real lead = p > 0 ? log_p - log_q : 0;
+      student_bits_ = fma(p, lead, student_bits_);
+      surplus_ += q - p;
+      return p * (lead - mean_);
+    }
+    // From the ratio of q to p, so that equal models give exactly 0, and underflow no 0 / 0.
+    const Real lead = fmin(log_q - log_p, options_.max_lead);
+    const Real log_m_over_p =
+        fast_log2(fma(options_.teacher_share, fast_exp2(lead), options_.student_share));
+    student_bits_ = fma(-p, log_m_over_p, student_bits_);
+    teacher_bits_ = fma(q, fmax(lead, -kMaxGap<Real>) - log_m_over_p, teacher_bits_);
+    return p * (-log_m_over_p - mean_);
+  }
+
+  __device__ static constexpr Real slope_unit() {
+    return kKind == Kind::kFromStudent || kKind == Kind::kMixture ? kLn2<Real> : 1;
+  }
+
+  // In nats. One model's probabilities would have no surplus over the other's, were both normalized
+  // exactly. Adding it cancels that error, which would swamp the divergence of close models.
+  __device__ Real student_divergence() const {
+    return fma(student_bits_, kLn2<Real>, kKind == Kind::kFromStudent ? surplus_ : 0);
+  }
+  __device__ Real teacher_divergence() const {
+    return fma(teacher_bits_, kLn2<Real>, kKind == Kind::kFromTeacher ? surplus_ : 0);
+  }
+
+ private:
+  const Options<Real>& options_;
+  const Softmax<Real> student_, teacher_;
+  const Real log_total_, teacher_log_total_, mean_;
+  Real student_bits_ = 0, teacher_bits_ = 0, surplus_ = 0;
+};
+
+}  // namespace jax_norms::divergence
