@@ -1,14 +1,15 @@
-"""Reports a pretrained Llama-style model's perplexity on a text, and fine-tunes it on that text.
+"""Reports a pretrained Llama-style model's perplexity on some data, and fine-tunes it on that data.
 
-The start of the text is held out for the perplexity, and the rest is trained on. The model, in
-llama.py, runs on `add_rms_norm` and `linear_cross_entropy`.
+The data is a text, or pairs of a prompt and a response, where only the responses have a loss. Its
+start is held out for the perplexity, and the rest is trained on. The model, in llama.py, runs on
+`add_rms_norm` and `linear_cross_entropy`, which skips the tokens that have no loss.
 """
 
 import argparse
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -24,6 +25,8 @@ from tqdm import tqdm
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["config.json", "tokenizer.json", "*.safetensors"]
 Loss = Callable[[llama.Parameters, jax.Array, jax.Array], jax.Array]
+Windows = tuple[np.ndarray, np.ndarray]
+"""Rows of inputs, and the label of each."""
 
 
 def model_folder(model: str) -> Path:
@@ -47,46 +50,92 @@ def load(folder: Path) -> tuple[llama.Config, llama.Parameters]:
     return config, jax.device_put(llama.parameters_from(config, tensors))
 
 
-def tokenize(folder: Path, text: str) -> np.ndarray:
+@functools.cache
+def _tokenizer(folder: Path) -> Any:
     settings = json.loads((folder / "tokenizer.json").read_bytes())
     tokenizer = Tokenizer.from_str(json.dumps(settings | {"truncation": None, "padding": None}))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0. Transformers may hold it below that.
-        tokenizer = tokenizer.compile()
-    return np.array(tokenizer.encode(text).ids, np.int32)
+    # From tokenizers 1.0. Transformers may hold it below that.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def perplexity(
-    loss: Loss, parameters: llama.Parameters, tokens: np.ndarray, batch: int, length: int
-) -> float:
-    """Over every token but the first, in windows of `length` that do not overlap."""
-    predicted = len(tokens) - 1
-    padding = (0, -predicted % (batch * length))
-    inputs = np.pad(tokens[:-1], padding).reshape(-1, batch, length)
-    labels = np.pad(tokens[1:], padding, constant_values=llama.IGNORED).reshape(inputs.shape)
-    total = sum(
-        float(loss(parameters, x, y)) * np.count_nonzero(y != llama.IGNORED)
-        for x, y in zip(inputs, labels, strict=True)
-    )
-    return math.exp(total / predicted)
+def tokenize(folder: Path, text: str, starts: bool = True) -> np.ndarray:
+    return np.array(_tokenizer(folder).encode(text, add_special_tokens=starts).ids, np.int32)
+
+
+def text_windows(tokens: np.ndarray, options: argparse.Namespace) -> tuple[Windows, Windows]:
+    """Held-out ones that do not overlap, and one to train on at each later token."""
+    needed = 2 * (options.length + 1) if options.steps else 2
+    if len(tokens) < needed:
+        raise ValueError(f"the text has {len(tokens)} tokens, and these options need {needed}")
+    most = len(tokens) // 2 if options.steps else len(tokens)
+    held_out, rest = np.split(tokens, [min(options.eval_tokens, most)])
+    padding = (0, -(len(held_out) - 1) % options.length)
+    inputs = np.pad(held_out[:-1], padding).reshape(-1, options.length)
+    labels = np.pad(held_out[1:], padding, constant_values=llama.IGNORED).reshape(inputs.shape)
+    if not options.steps:
+        return (inputs, labels), (inputs[:0], labels[:0])
+    windows = np.lib.stride_tricks.sliding_window_view(rest, options.length + 1)
+    return (inputs, labels), (windows[:, :-1], windows[:, 1:])
+
+
+def pair_windows(folder: Path, lines: Sequence[str], length: int) -> Windows:
+    """One for each pair, cut or padded to `length`. Only the response has labels."""
+    inputs = np.zeros((len(lines), length), np.int32)
+    labels = np.full_like(inputs, llama.IGNORED)
+    for row, line in enumerate(lines):
+        match json.loads(line):
+            case {"prompt": str(prompt), "response": str(response)}:
+                given = tokenize(folder, prompt)
+                tokens = np.concatenate([given, tokenize(folder, response, False)])[: length + 1]
+            case _:
+                raise ValueError(f'pair {row + 1} lacks a "prompt" or a "response" string')
+        if not 0 < len(given) < len(tokens):
+            raise ValueError(
+                f"pair {row + 1} needs a prompt, and a response within {length} tokens"
+            )
+        inputs[row, : len(tokens) - 1] = tokens[:-1]
+        labels[row, len(given) - 1 : len(tokens) - 1] = tokens[len(given) :]
+    return inputs, labels
+
+
+def read_data(folder: Path, options: argparse.Namespace) -> tuple[Windows, Windows]:
+    """What is held out, and what is trained on."""
+    if not options.pairs:
+        text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
+        return text_windows(tokenize(folder, text), options)
+    lines = [line for line in options.pairs.read_text("utf-8").split("\n") if line.strip()]
+    most = len(lines) // 2 if options.steps else len(lines)
+    if most == 0:
+        raise ValueError(f"{options.pairs} has {len(lines)} pairs, and these options need more")
+    inputs, labels = pair_windows(folder, lines, options.length)
+    count = min(math.ceil(options.eval_tokens / options.length), most)
+    return (inputs[:count], labels[:count]), (inputs[count:], labels[count:])
+
+
+def perplexity(loss: Loss, parameters: llama.Parameters, windows: Windows, batch: int) -> float:
+    padding = [(0, -len(windows[0]) % batch), (0, 0)]
+    inputs = np.pad(windows[0], padding).reshape(-1, batch, windows[0].shape[1])
+    labels = np.pad(windows[1], padding, constant_values=llama.IGNORED).reshape(inputs.shape)
+    losses = [float(loss(parameters, x, y)) for x, y in zip(inputs, labels, strict=True)]
+    return math.exp(np.average(losses, weights=(labels != llama.IGNORED).sum((1, 2))))
 
 
 def fine_tune(
-    loss: Loss, parameters: llama.Parameters, tokens: np.ndarray, options: argparse.Namespace
+    loss: Loss, parameters: llama.Parameters, windows: Windows, options: argparse.Namespace
 ) -> llama.Parameters:
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(options.learning_rate))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(parameters: llama.Parameters, moments: Any, windows: jax.Array) -> Any:
-        value, gradients = jax.value_and_grad(loss)(parameters, windows[:, :-1], windows[:, 1:])
+    def step(parameters: llama.Parameters, moments: Any, *batch: jax.Array) -> Any:
+        value, gradients = jax.value_and_grad(loss)(parameters, *batch)
         updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(parameters, updates), moments, value
 
     moments, random = jax.jit(optimizer.init)(parameters), np.random.default_rng(0)
     with tqdm(range(options.steps), unit="step") as progress:
         for _ in progress:
-            starts = random.integers(len(tokens) - options.length, size=(options.batch, 1))
-            windows = tokens[starts + np.arange(options.length + 1)]
-            parameters, moments, value = step(parameters, moments, windows)
+            rows = random.integers(len(windows[0]), size=options.batch)
+            parameters, moments, value = step(parameters, moments, *(x[rows] for x in windows))
             progress.set_postfix(loss=f"{value:.3f}", refresh=False)
     return parameters
 
@@ -100,7 +149,9 @@ def parse_options() -> argparse.Namespace:
         parser.add_argument(name, type=type(default), default=default, help=described, **more)
 
     option("--model", DEFAULT_MODEL, "a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's help topics)")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's help topics)")
+    data.add_argument("--pairs", type=Path, help='JSON lines with a "prompt" and a "response"')
     option("--eval-tokens", 16384 if gpu else 1024, "tokens to hold out, half at most if training")
     option("--steps", 30 if gpu else 8, "training steps; 0 only reports the perplexity")
     option("--batch", 8 if gpu else 1, "windows in a batch")
@@ -117,21 +168,11 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def split(tokens: np.ndarray, options: argparse.Namespace) -> list[np.ndarray]:
-    """The held-out tokens and the rest."""
-    needed = 2 * (options.length + 1) if options.steps else 2
-    if len(tokens) < needed:
-        raise ValueError(f"the text has {len(tokens)} tokens, and these options need {needed}")
-    most = len(tokens) // 2 if options.steps else len(tokens)
-    return np.split(tokens, [min(options.eval_tokens, most)])
-
-
 def main() -> None:
     options = parse_options()
     try:
-        text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
         folder = model_folder(options.model)
-        held_out, rest = split(tokenize(folder, text), options)
+        held_out, rest = read_data(folder, options)
         config, parameters = load(folder)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
@@ -143,8 +184,9 @@ def main() -> None:
     loss = jax.jit(functools.partial(llama.loss, config, options.dtype))
 
     def report(when: str, parameters: llama.Parameters) -> None:
-        value = perplexity(loss, parameters, held_out, options.batch, options.length)
-        print(f"Perplexity on {len(held_out)} held-out tokens, {when}: {value:.3f}", flush=True)
+        value = perplexity(loss, parameters, held_out, options.batch)
+        count = np.count_nonzero(held_out[1] != llama.IGNORED)
+        print(f"Perplexity on {count} held-out tokens, {when}: {value:.3f}", flush=True)
 
     report("as loaded", parameters)
     if options.steps:

@@ -24,9 +24,10 @@ class StagedRow : public Pipeline<StagedRow<F>> {
     Run run;
   };
 
-  __device__ explicit StagedRow(const StagedRows& layout)
+  // A persistent worker takes a later row by `skipping` others.
+  __device__ explicit StagedRow(const StagedRows& layout, int64_t skipping = 0)
       : place(layout.per_row),
-        row(int64_t{place.worker} * layout.per_row.rows_per_block + place.row),
+        row(skipping + int64_t{place.worker} * layout.per_row.rows_per_block + place.row),
         exists(row < layout.rows),
         layout_(layout) {
     const int64_t start = row * layout.width;

@@ -520,8 +520,9 @@ StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Pla
   const int64_t row_batches = ceil_div(logits.classes, needs.chunk * kBatchChunks);
   int batches = 2, max_block = 128;
   if (passes.revisits && passes.arrays > 1) {
-    batches = 3;
-    max_block = row_batches <= 3 * 128 * kMaxCluster ? 128 : 224;
+    // Short rows waste less on their ends with few threads. Long ones need all that a cluster has.
+    batches = row_batches <= 2 * kWarp ? 4 : row_batches <= 3 * 224 * 4 ? 3 : 2;
+    max_block = batches == 2 ? passes.max_block : 224;
   } else if (passes.revisits) {
     // Small blocks overlap their phases best, as long as a cluster of them holds the row.
     max_block = row_batches <= 2 * 128 * kMaxCluster   ? 128

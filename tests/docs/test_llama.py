@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -33,7 +34,7 @@ TOKENS = np.arange(400, dtype=np.int32) * 7 % len(WORDS)
 
 on_request = pytest.mark.skipif(
     not os.environ.get("JAX_NORMS_TEST_PRETRAINED"),
-    reason="set JAX_NORMS_TEST_PRETRAINED=1; it needs torch and transformers",
+    reason="set JAX_NORMS_TEST_PRETRAINED=1; it downloads a model, and may need transformers",
 )
 
 
@@ -141,6 +142,32 @@ def test_example_reports_the_perplexity_and_lowers_it(folder):
     assert after < before / 10
 
 
+def test_only_responses_have_a_loss(example, folder, monkeypatch, capsys):
+    pairs = [TOKENS[start : start + 9 + start % 4] for start in range(0, 200, 5)]
+    lines = (
+        json.dumps({"prompt": " ".join(words[:6]), "response": " ".join(words[6:])})
+        for words in ([WORDS[token] for token in pair] for pair in pairs)
+    )
+    (folder / "pairs").write_text("\n".join(lines))
+    options = "--pairs pairs --eval-tokens 30 --batch 4 --length 10 --steps 20 --learning-rate 0.01"
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", ["", "--model", ".", "--dtype", "bfloat16", *options.split()])
+    example.main()
+    before, after = map(float, re.findall(r"on 12 held-out .*: (.*)", capsys.readouterr().out))
+    losses = np.concatenate([reference_losses(random_tensors(), pair)[5:] for pair in pairs[:3]])
+    assert before == pytest.approx(np.exp(losses.mean()), rel=0.05)
+    assert after < before / 4
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"prompt": "w1"}', "lacks a"), ('{"prompt": "w1 w2 w3", "response": "w4"}', "within 2")],
+)
+def test_a_bad_pair_is_named(line, message, example, folder):
+    with pytest.raises(ValueError, match=f"pair 2 .*{message}"):
+        example.pair_windows(folder, ['{"prompt": "w1", "response": "w2"}', line], 2)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
@@ -188,3 +215,41 @@ def test_pretrained_loss_and_gradient_equal_those_of_transformers(example):
     print(f"loss {got:.7f}, transformers {expected.item():.7f}, gradient off by {difference:.1e}")
     assert float(got) == pytest.approx(expected.item(), abs=1e-4)
     assert difference < 1e-3
+
+
+@on_request
+def test_pretrained_loss_and_gradients_with_masked_prompts_equal_plain_jax(example, monkeypatch):
+    folder = example.model_folder(example.DEFAULT_MODEL)
+    texts = [example.topics[name] for name in ("assignment", "calls", "class", "function")]
+    lines = [json.dumps({"prompt": text[:500], "response": text[500:800]}) for text in texts]
+    config, parameters = example.load(folder)
+    batch = example.pair_windows(folder, lines, 256)
+
+    def run():
+        loss = jax.value_and_grad(functools.partial(llama.loss, config, jnp.float32))
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(loss)(parameters, *batch)
+
+    def add_rms_norm(update, stream, scale, epsilon):
+        total = stream + update
+        return total * jax.lax.rsqrt((total**2).mean(-1, keepdims=True) + epsilon) * scale, total
+
+    def linear_cross_entropy(hidden, kernel, labels, ignore_index):
+        kept = labels != ignore_index
+        losses = example.optax.softmax_cross_entropy_with_integer_labels(
+            hidden @ kernel, labels * kept
+        )
+        return losses.mean(where=kept)
+
+    got, gradients = run()
+    plain = types.SimpleNamespace(
+        add_rms_norm=add_rms_norm, linear_cross_entropy=linear_cross_entropy
+    )
+    monkeypatch.setattr(llama, "jax_norms", plain)
+    expected, wanted = run()
+    tree = example.optax.tree
+    difference = tree.norm(tree.sub(gradients, wanted)) / tree.norm(wanted)
+    share = np.mean(batch[1] != llama.IGNORED)
+    print(f"{share:.0%} of tokens: loss {got:.7f}, plain {expected:.7f}, off by {difference:.1e}")
+    assert float(got) == pytest.approx(float(expected), abs=1e-5)
+    assert difference < 1e-4

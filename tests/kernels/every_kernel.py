@@ -148,7 +148,11 @@ SCENARIOS = [
     ),
     Scenario(
         "statistics and divergences",
-        {"clusters": staged(), "blocks with rings": staged(stages=2) | NO_CLUSTERS},
+        {
+            "clusters": staged(),
+            "one cluster for all": staged(blocks=1),
+            "blocks with rings": staged(stages=2) | NO_CLUSTERS,
+        },
         *(token_statistics(f, 3, 4501) for f in UNMIXED),
         *(divergence(f, 3, 4501) for f in FORMATS),
         *(divergence(BF16, 3, 4504, beta, padded=True) for beta in (None, 0.5, 1.0)),

@@ -191,7 +191,8 @@ class TestDirectCalls:
             if buffer.size and not is_scratch(buffer):
                 call.with_buffer(index, ABSENT).error()
                 error = call.with_buffer(index, buffer.update(dtype=jnp.bfloat16)).error()
-                assert error or buffer.shape == call.buffers[0].shape
+                is_data = buffer.shape == call.buffers[0].shape or buffer.dtype == jnp.bfloat16
+                assert error or is_data
 
     def test_wrong_number_of_buffers(self, target):
         call = calls_of(target)[0]

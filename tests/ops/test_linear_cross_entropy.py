@@ -142,7 +142,7 @@ def test_one_program_visits_only_the_tokens_that_count(
         layer.check_gradients(
             gradients, reference.cross_entropy(layer.logits, labels, ranks < count)[1]
         )
-        assert count <= sum(visited) <= max(-(-count // 8) * 8, 2)
+        assert count <= sum(visited) <= max(-(-count // 8) * 8, 3)
 
 
 def mean_over_examples(mapping, loss):

@@ -180,7 +180,7 @@ class Op:
         *,
         keeps_zeros: bool,
         in_terms: bool = False,
-        **operands: jax.Array | None,
+        **operands: Any,
     ) -> Arrays:
         """`total = sum(factor * loss)`, for a kernel that takes `d_loss` and writes gradients.
 

@@ -16,6 +16,7 @@ from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.frame import Frame
 from jax_norms._src.core.kernel import Arrays
 from jax_norms._src.core.op import nan_where
+from jax_norms._src.losses.reductions import sum_over
 from jax_norms._src.losses.softmax import (
     CLASSES,
     SoftmaxOptions,
@@ -115,7 +116,7 @@ class Passes:
         return self._read_teacher(self.operands["teacher"])
 
     def _sum(self, terms: jax.Array) -> jax.Array:
-        return jnp.sum(terms, self.frame.axes(CLASSES), keepdims=True)
+        return sum_over(terms, self.frame.axes(CLASSES))
 
     def _is_label(self) -> jax.Array:
         labels = self.operands["labels"]

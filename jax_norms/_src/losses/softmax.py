@@ -12,6 +12,7 @@ from jax_norms._src.core.arguments import Arguments, compute_dtype
 from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import INNER, ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.losses.reductions import max_over
 
 CLASSES = "classes"
 
@@ -155,7 +156,7 @@ def _bits(dtype: np.dtype) -> tuple[int, int]:
 def finite_peak(frame: Frame, z: jax.Array) -> jax.Array:
     """As the kernels find it: it passes over NaN, and is finite even if all are -inf."""
     z, lowest = jax.lax.stop_gradient(z), jnp.finfo(z.dtype).min
-    return jnp.max(jnp.where(z > lowest, z, lowest), frame.axes(CLASSES), keepdims=True)
+    return max_over(jnp.where(z > lowest, z, lowest), frame.axes(CLASSES))
 
 
 def log_sum_and_gap(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ Step = Callable[[Arrays], tuple[Arrays, Arrays]]
 # wait for the GPU. That pays from this many multiplications in a chunk's product.
 _LARGE_PRODUCT = 2**33
 _TOKEN_TILE = 128  # Products are quickest on multiples.
-_LAST_SIZES = 4
+# The last chunk has a size for each twelfth of all tokens, up to as many as compile quickly.
+_STEPS, _MOST_SIZES = 12, 6
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -67,7 +69,7 @@ class Chunks:
 
         def visit(size: int, turn: jax.Array | int, results: Arrays) -> tuple[Arrays, Arrays]:
             own = jax.lax.dynamic_slice_in_dim(rows, turn * self.size, size)
-            hints = {"indices_are_sorted": True, "unique_indices": True}
+            hints: dict[str, Any] = {"indices_are_sorted": True, "unique_indices": True}
             chunk = {
                 n: x.at[own].get(mode="clip", indices_are_sorted=True) for n, x in tokens.items()
             }
@@ -105,8 +107,8 @@ class Chunks:
         return carry[0] | carry[1]
 
     def _last_sizes(self) -> list[int]:
-        parts = range(1, _LAST_SIZES + 1)
-        return sorted({self._aligned(-(-self.size * part // _LAST_SIZES)) for part in parts})
+        parts = min(-(-_STEPS // self.number), _MOST_SIZES)
+        return sorted({self._aligned(-(-self.size * (i + 1) // parts)) for i in range(parts)})
 
     def _rows(self, active: jax.Array | None) -> tuple[jax.Array, jax.Array | int]:
         """The active tokens in order, then indices past the last token; and how many are active."""

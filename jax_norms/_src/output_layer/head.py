@@ -1,7 +1,7 @@
 """What the output layer's op is built from: its operands, its options, and a head."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jax_norms._src.core.frame import ROWS, SEGMENTS, Dims, Frame
@@ -131,7 +131,7 @@ class LinearOptions:
 
     softmax: Any
     chunk_size: int | None
-    precision: Hashable
+    precision: Any
     implementation: Implementation
     in_terms: bool = False
     repeats_product: bool = False

@@ -126,7 +126,7 @@ def _traced(
 
     scalar = jax.ShapeDtypeStruct((), compute_dtype(hidden.dtype))
     log_prob = one_token(targets.labels, scalar.dtype)
-    statistics = log_prob, scalar, scalar, scalar.update(dtype=jnp.int32)
+    statistics: Any = log_prob, scalar, scalar, scalar.update(dtype=jnp.int32)
     traced, loss = jax.make_jaxpr(token_loss, return_shape=True)(
         TokenStatistics(*statistics), *jax.tree.map(one_token, arguments)
     )
