@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -29,7 +30,7 @@ SHAPES = [
 ]
 POST_TRAINING = SHAPES[2]
 TEACHER_WIDTH, TEMPERATURE, SELECTED = 2048, 0.8, 0.4
-ROUNDS = 9
+ROUNDS = 15
 
 
 def _inputs(tokens: int, width: int, classes: int) -> tuple[jax.Array, jax.Array, Batch]:
@@ -138,10 +139,11 @@ OTHERS = [
 
 
 def in_turns(programs: Mapping[Any, Callable[..., Any]], *arguments: Any) -> dict[Any, float]:
-    """Median wall times in ms. The GPU runs at its power limit, so the programs take turns."""
+    """Median wall times in ms. What ran before sets the GPU's clock, so the order is random."""
     times: dict[Any, list[float]] = {name: [] for name in programs}
+    order = random.Random(0)
     for _ in range(1 + ROUNDS):
-        for name, program in programs.items():
+        for name, program in order.sample(list(programs.items()), len(programs)):
             start = time.perf_counter()
             jax.block_until_ready(program(*arguments))
             times[name].append(1e3 * (time.perf_counter() - start))

@@ -24,10 +24,9 @@ class StagedRow : public Pipeline<StagedRow<F>> {
     Run run;
   };
 
-  // A persistent worker takes a later row by `skipping` others.
-  __device__ explicit StagedRow(const StagedRows& layout, int64_t skipping = 0)
+  __device__ explicit StagedRow(const StagedRows& layout)
       : place(layout.per_row),
-        row(skipping + int64_t{place.worker} * layout.per_row.rows_per_block + place.row),
+        row(int64_t{place.worker} * layout.per_row.rows_per_block + place.row),
         exists(row < layout.rows),
         layout_(layout) {
     const int64_t start = row * layout.width;
@@ -72,14 +71,6 @@ class StagedRow : public Pipeline<StagedRow<F>> {
   __device__ __forceinline__ void read_chunk(const Batch& batch, int which, int chunk, Array array,
                                              Real (&values)[F::kChunk]) const {
     slots_.read_chunk(slot(batch, which), chunk, array, values);
-  }
-
-  // Hints that this block's part of a later row will be needed.
-  __device__ __forceinline__ void prefetch_row(int64_t later, Array array) const {
-    const int64_t span = int64_t{layout_.batches} * batch_span(), start = place.block * span;
-    const int64_t count = min(span, layout_.width - start);
-    prefetch_to_l2(F::address_of(array, later * layout_.width + start),
-                   count * F::element_bytes(array));
   }
 
   __device__ __forceinline__ void store_zeros(Array array) const {

@@ -515,14 +515,22 @@ StagedRows staged_rows(int64_t rows, int64_t width, StagedNeeds needs, int batch
 }  // namespace
 
 StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Planner& planner) {
-  const StagedNeeds needs = {planner.dtypes.chunk(), passes.arrays, passes.measures,
-                             passes.revisits && planner.knobs.variant != 2, passes.max_block};
+  StagedNeeds needs = {planner.dtypes.chunk(), passes.arrays, passes.measures, passes.revisits,
+                       passes.max_block};
   const int64_t row_batches = ceil_div(logits.classes, needs.chunk * kBatchChunks);
   int batches = 2, max_block = 128;
   if (passes.revisits && passes.arrays > 1) {
-    // Short rows waste less on their ends with few threads. Long ones need all that a cluster has.
-    batches = row_batches <= 2 * kWarp ? 4 : row_batches <= 3 * 224 * 4 ? 3 : 2;
-    max_block = batches == 2 ? passes.max_block : 224;
+    // Few blocks for a row reduce quickest, and small ones overlap best. Once only one would fit a
+    // multiprocessor, reading the rows again is quicker than keeping them.
+    const int cluster = planner.device.max_cluster;
+    batches = row_batches <= 2 * kWarp ? 4 : 3;
+    if (row_batches <= 2 * 3 * passes.max_block) {
+      max_block = passes.max_block;
+    } else if (row_batches > cluster * 4 * 128) {
+      needs.revisits = row_batches <= cluster * 2 * passes.max_block;
+      max_block = needs.revisits ? passes.max_block : 224;
+      batches = 2;
+    }
   } else if (passes.revisits) {
     // Small blocks overlap their phases best, as long as a cluster of them holds the row.
     max_block = row_batches <= 2 * 128 * kMaxCluster   ? 128

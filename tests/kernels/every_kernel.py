@@ -150,7 +150,6 @@ SCENARIOS = [
         "statistics and divergences",
         {
             "clusters": staged(),
-            "one cluster for all": staged(blocks=1),
             "blocks with rings": staged(stages=2) | NO_CLUSTERS,
         },
         *(token_statistics(f, 3, 4501) for f in UNMIXED),

@@ -64,14 +64,6 @@ def test_shapes(shape, beta, implementation):
     check_distillation(student, teacher, implementation, beta=beta)
 
 
-@pytest.mark.gpu
-@each_beta
-def test_a_cluster_takes_many_rows(beta, override_plans):
-    override_plans(blocks=16, max_block=64)
-    models = (Logits((37, 9001), jnp.bfloat16, random_mask((37,)), seed=i) for i in range(2))
-    check_distillation(*models, "cuda", beta=beta)
-
-
 @both_paths
 @quickly
 def test_with_the_output_layers(reduction, implementation):

@@ -118,6 +118,16 @@ PROGRAMS = {
         ((300, 16), (16, 5001), [300]),
         classes=5001,
     ),
+    "cross_entropy-padded": classification(
+        (64, 5001), [64], 4990, num_classes=4990, temperature=2.0
+    ),
+    "token_statistics": Program(
+        lambda *a, **options: jax_norms.token_statistics(*a, **options)[:3],
+        ((64, 5001), [64, 3]),
+        classes=5001,
+    ),
+    "soft_cross_entropy": pair(jax_norms.soft_cross_entropy),
+    "distillation_loss": pair(jax_norms.distillation_loss, beta=0.5, reduction="none"),
     "sparsemax": Program(jax_norms.sparsemax, ((64, 4501),)),
     "mse_loss": pair(jax_norms.mse_loss),
     "smooth_l1_loss-none": pair(jax_norms.smooth_l1_loss, "bfloat16", beta=0.5, reduction="none"),

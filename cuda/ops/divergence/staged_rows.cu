@@ -21,8 +21,8 @@ class RowDivergence {
   static constexpr int kCount = Staged::kCount;
 
   __device__ RowDivergence(const Divergence& problem, const Options<Real>& options,
-                           const StagedRows& layout, int64_t skipping)
-      : staged(problem, layout, skipping), problem_(problem), options_(options) {
+                           const StagedRows& layout)
+      : staged(problem, layout), problem_(problem), options_(options) {
     if (!staged.selected) return;
     staged.start(fetcher());
     if (problem.labels) label_ = problem.labels[staged.row];
@@ -108,13 +108,6 @@ class RowDivergence {
     if (!kCompares) return;
     student_divergence_ = comparison.student_divergence();
     teacher_divergence_ = comparison.teacher_divergence();
-  }
-
-  __device__ __forceinline__ void prefetch(int64_t later) const {
-    if (threadIdx.x > 0 || later >= problem_.rows) return;
-    if (problem_.selected && !problem_.selected[later]) return;
-    staged.prefetch_row(later, problem_.logits);
-    staged.prefetch_row(later, problem_.teacher);
   }
 
   __device__ __forceinline__ void compare_and_differentiate(StagedReducer<Real>& reducer) {
@@ -225,24 +218,21 @@ class RowDivergence {
   bool passed_ = false;
 };
 
-// A cluster is slow to start, so each takes every `stride`-th row. Single blocks take only one.
+// Keeping clusters resident from row to row, and prefetching their next, gained nothing.
 template <typename F>
 __global__ void __launch_bounds__(kMaxBlock, F::kChunk > 2 ? 2 : 1)
     divergence_kernel(const __grid_constant__ Divergence problem,
                       const __grid_constant__ Options<typename F::Real> options,
-                      const __grid_constant__ StagedRows layout, int64_t stride, int prefetch) {
-  const ThreadPlace place(layout.per_row);
-  StagedReducer<typename F::Real> reducer(layout.per_row, place.block);
-#pragma unroll 1
-  for (int64_t skipping = 0; skipping + place.worker < problem.rows; skipping += stride) {
-    RowDivergence<F> row(problem, options, layout, skipping);
+                      const __grid_constant__ StagedRows layout) {
+  RowDivergence<F> row(problem, options, layout);
+  if (row.staged.reduces(layout)) {
+    StagedReducer<typename F::Real> reducer(layout.per_row, row.staged.place.block);
     if (!problem.normalizers_given) row.normalize(reducer);
-    if (prefetch) row.prefetch(row.staged.row + stride);
     row.compare_and_differentiate(reducer);
-    await_copies<0>();  // A row without a gradient may have made no pass.
-    if (problem.d_logits && !row.has_gradient()) row.staged.store_zeros(problem.d_logits);
-    if (row.staged.exists && place.leads()) row.store_sums();
   }
+  await_copies<0>();  // A row without a gradient may have made no pass.
+  if (problem.d_logits && !row.has_gradient()) row.staged.store_zeros(problem.d_logits);
+  if (row.staged.exists && row.staged.place.leads()) row.store_sums();
 }
 
 Refusal plan(const Divergence& problem, Planner& planner) {
@@ -254,18 +244,9 @@ Refusal plan(const Divergence& problem, Planner& planner) {
                             .revisits = problem.passes() > 1,
                             .max_block = kMaxBlock},
                            planner);
-  LaunchShape shape = layout.launch_shape();
-  int64_t stride = problem.rows;
-  if (shape.cluster > 1 && planner.knobs.waves != 3) {
-    const int bounded_threads = planner.dtypes.chunk() > 2 ? 2 * kMaxBlock : kMaxBlock;
-    const int64_t resident = resident_blocks(planner.device, shape, bounded_threads);
-    stride = std::clamp<int64_t>(planner.knobs.blocks.value_or(resident) / shape.cluster, 1,
-                                 problem.rows);
-    shape.blocks = stride * shape.cluster;
-  }
   with_format(planner.dtypes, [&]<typename F>(F) {
-    planner.launch(divergence_kernel<F>, shape, problem, Options<typename F::Real>(problem), layout,
-                   stride, planner.knobs.waves != 2 && layout.stages == layout.batches);
+    planner.launch(divergence_kernel<F>, layout.launch_shape(), problem,
+                   Options<typename F::Real>(problem), layout);
   });
   return kPlanned;
 }

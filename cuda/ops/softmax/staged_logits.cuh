@@ -20,8 +20,8 @@ class StagedLogits : public StagedRow<F> {
   using Values = typename Staged::Values;
   static constexpr int kCount = Staged::kCount;
 
-  __device__ StagedLogits(const LogitRows& problem, const StagedRows& layout, int64_t skipping = 0)
-      : Staged(layout, skipping),
+  __device__ StagedLogits(const LogitRows& problem, const StagedRows& layout)
+      : Staged(layout),
         selected(this->exists && (!problem.selected || problem.selected[this->row])),
         classes(problem.classes) {
     if (kPadding && selected && problem.class_count)

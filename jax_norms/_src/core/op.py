@@ -177,10 +177,10 @@ class Op:
         options: Hashable,
         implementation: Implementation,
         factor: jax.Array,
+        operands: Arrays,
         *,
         keeps_zeros: bool,
         in_terms: bool = False,
-        **operands: Any,
     ) -> Arrays:
         """`total = sum(factor * loss)`, for a kernel that takes `d_loss` and writes gradients.
 
@@ -194,9 +194,9 @@ class Op:
         With `in_terms`, `total` has each row's term, for the caller to sum. If their cotangents
         then differ, the backward kernel computes the parameters' gradients again.
         """
-        main = present(operands)[self.forward.main]
+        main = operands[self.forward.main]
         # A float16 gradient would underflow before a loss scale could multiply it.
-        narrow = any(array.dtype == jnp.float16 for array in present(operands).values())
+        narrow = any(array.dtype == jnp.float16 for array in operands.values())
         if implementation == "xla" or narrow or main.size == 0:
             outputs = self(frame, options, implementation, **operands)
             terms = factor * outputs.pop("loss")
@@ -207,8 +207,7 @@ class Op:
 
         factor = jax.lax.broadcast_to_rank(factor, main.ndim)
         d_loss = sharding.broadcast_like(factor, main, frame, self.forward.operands["d_loss"])
-        operands["d_loss"] = d_loss
-        aligned = align(self.forward, frame, self.forward.whole, present(operands))
+        aligned = align(self.forward, frame, self.forward.whole, operands | {"d_loss": d_loss})
         frame = aligned.frame
 
         weighs = "weighted_loss" in self.forward.results

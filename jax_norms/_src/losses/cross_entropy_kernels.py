@@ -116,7 +116,7 @@ def total_in_steps(
     factor = operands.pop("d_loss" if "d_loss" in operands else "factor")
     keeps_zeros = excludes_rows(operands) or options.padded
     summed = CROSS_ENTROPY.total(
-        frame, options, implementation, factor, keeps_zeros=keeps_zeros, **operands
+        frame, options, implementation, factor, operands, keeps_zeros=keeps_zeros
     )
     return {"total": jax.lax.broadcast_to_rank(summed["total"], factor.ndim)}
 

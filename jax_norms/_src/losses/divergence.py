@@ -172,5 +172,5 @@ def _apply(
     keeps_zeros = excludes_rows(operands) or options.padded
     factor = jax.lax.broadcast_to_rank(factor[..., None], logits.ndim)
     return DIVERGENCE.total(
-        frame, options, implementation, factor, keeps_zeros=keeps_zeros, **operands
+        frame, options, implementation, factor, operands, keeps_zeros=keeps_zeros
     )["total"]

@@ -142,5 +142,5 @@ def _apply(
     static_count, symbolic_count = (count, 1) if isinstance(count, int) else (1, count)
     options = PointwiseOptions(kind, beta, summed=True, sum_factor=1 / max(static_count, 1))
     factor = reciprocal_count(symbolic_count, compute)
-    summed = SUMMED.total(frame, options, implementation, factor, keeps_zeros=False, **operands)
+    summed = SUMMED.total(frame, options, implementation, factor, operands, keeps_zeros=False)
     return summed["total"]

@@ -106,9 +106,9 @@ class OutputLayer:
             options,
             implementation,
             factor,
+            operands,
             keeps_zeros=keeps_zeros,
             in_terms=options.in_terms,
-            **operands,
         )
         return outputs | {"total": jax.lax.broadcast_to_rank(outputs["total"], factor.ndim)}
 
