@@ -22,10 +22,10 @@ HEADER = """\
 
 def sections() -> dict[str, dict[str, Callable[..., Any]]]:
     functions = {name: getattr(jax_norms, name) for name in jax_norms.__all__}
-    found: dict[str, dict[str, Callable[..., Any]]] = {"Norms": {}, "Losses": {}, "Others": {}}
+    titles = {"norms": "Norms", "losses": "Losses", "output_layer": "The output layer"}
+    found: dict[str, dict[str, Callable[..., Any]]] = {t: {} for t in (*titles.values(), "Others")}
     for name, function in sorted(functions.items(), key=lambda item: source_order(item[1])):
-        package = function.__module__.split(".")[2].capitalize()
-        found.get(package, found["Others"])[name] = function
+        found[titles.get(function.__module__.split(".")[2], "Others")][name] = function
     layers = {f"{n}.convert": getattr(jax_norms, n).convert for n in ("nnx", "linen", "equinox")}
     return found | {"Layers": layers}
 
@@ -45,7 +45,7 @@ def signature(name: str, function: Callable[..., Any]) -> str:
 def markdown(paragraph: str) -> str:
     title, _, body = paragraph.partition("\n")
     if title in ("Args:", "Attributes:"):
-        return re.sub(r"^(\w+):", r"- `\1`:", textwrap.dedent(body), flags=re.MULTILINE)
+        return re.sub(r"^(\*?\w+):", r"- `\1`:", textwrap.dedent(body), flags=re.MULTILINE)
     if title == "Returns:":
         return f"Returns: {textwrap.dedent(body)}"
     return paragraph
