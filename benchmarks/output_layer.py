@@ -79,6 +79,14 @@ def _plain_policy(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Arr
     return _policy(*found, batch["old"], batch["advantages"]).mean()
 
 
+def _our_statistics(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> Any:
+    return jax_norms.linear_token_statistics(hidden, kernel, batch["labels"])[::2]
+
+
+def _plain_statistics(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> Any:
+    return plain_statistics(hidden @ kernel, batch["labels"])
+
+
 def _our_distillation(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Array:
     teacher = batch["teacher_hidden"], batch["teacher_kernel"]
     return jax_norms.linear_distillation_loss(hidden, kernel, *teacher)
@@ -131,6 +139,10 @@ CROSS_ENTROPY = [
     ),
 ]
 OTHERS = [
+    Comparison(
+        "linear_token_statistics forward",
+        {"ours": _our_statistics, "xla": _plain_statistics, "products": _one_product},
+    ),
     _with_gradients("linear_token_loss", _three_products, ours=_our_policy, xla=_plain_policy),
     _with_gradients(
         "linear_distillation_loss", _four_products, ours=_our_distillation, xla=_plain_distillation

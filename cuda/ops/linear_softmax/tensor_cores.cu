@@ -245,7 +245,7 @@ class Consumer {
   const int warp_ = __shfl_sync(~0u, threadIdx.x / kWarp, 0) - kWarpgroup / kWarp;
   const int lane_ = threadIdx.x % kWarp;
   Turn turn_;
-  Accumulators logits_;
+  Accumulators logits_ = {};  // Left undefined, they make nvcc 12.4 wait for every product.
 };
 
 #endif
