@@ -98,6 +98,25 @@ def test_a_class_that_one_model_rules_out(beta, implementation):
     assert_close(jax_norms.distillation_loss(*models, **options), expected)
 
 
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_label_weight_of_1_leaves_the_teacher_out(linear, implementation):
+    z, teacher, one = np.float32([[0, 1, 2]]), np.float32([[0, -inf, nan]]), np.float32([[1]])
+    options = {"beta": 1.0, "labels": [0], "label_weight": 1.0, "implementation": implementation}
+
+    def loss(z, teacher):
+        if linear:
+            return jax_norms.linear_distillation_loss(
+                one, z, one, teacher, precision="highest", **options
+            )
+        return jax_norms.distillation_loss(z, teacher, **options)
+
+    got, (d_z, d_teacher) = value_and_vjp(loss, (z, teacher), ONE)
+    losses, expected = reference.cross_entropy(wide(z), np.int32([0]))
+    assert_close(got, losses[0])
+    assert_close(d_z, expected)
+    assert not d_teacher.any()
+
+
 @each_beta
 def test_nearly_equal_models(beta, implementation):
     student = normal((8, 50000), deviation=2, mean=-30)

@@ -43,6 +43,7 @@ def policy_loss(bonus, table):
         ratio, advantage = jnp.exp(statistics.log_prob - given["old"]), given["advantages"].sum()
         gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
         hit = jax.lax.cond(statistics.argmax == label, jnp.ones_like, jnp.cos, bonus)
+        hit += jax.lax.fori_loop(0, 2, lambda i, x: jnp.sin(x + i * advantage), 0.0)
         return hit * jax.nn.softplus(table[label]) - gain - bonus * jnp.sqrt(statistics.entropy)
 
     return token_loss
@@ -144,6 +145,86 @@ def test_closures_inside_shard_map(implementation, launches):
     arguments = *policy_arguments(), LABELS, MASK
     got, _ = run_on(make_mesh("explicit", data=2), all_gradients(loss), arguments, specs)
     assert_each_close(got, expected())
+
+
+@jax.custom_vjp
+def with_clipped_cotangent(x):
+    return x
+
+
+with_clipped_cotangent.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+
+
+def grown(x):
+    """JAX cannot differentiate it in reverse mode."""
+    return jax.lax.while_loop(lambda x: x < 3, lambda x: 2 * x + 1, x * x)
+
+
+@pytest.mark.parametrize("mode", [None, "explicit"])
+@quickly
+def test_it_is_differentiated_as_jax_would(mode, launches):
+    def token_loss(log_prob, reward):
+        return (
+            with_clipped_cotangent(log_prob)
+            * grown(jax.lax.stop_gradient(reward))
+            * jax.nn.relu(log_prob + 3)
+        )
+
+    def ours(hidden, kernel, labels, rewards):
+        return jax_norms.linear_token_loss(
+            lambda token, reward: token_loss(token.log_prob, reward),
+            hidden,
+            kernel,
+            labels,
+            rewards,
+        )[0]
+
+    def plain(hidden, kernel, labels, rewards):
+        log_prob = (jax.nn.log_softmax(hidden @ kernel) * jax.nn.one_hot(labels, CLASSES)).sum(-1)
+        return jax.vmap(jax.vmap(token_loss))(log_prob, rewards).mean()
+
+    arguments = *policy_arguments()[:2], LABELS, normal(ROWS)
+    step, wanted = (jax.value_and_grad(loss, (0, 1)) for loss in (ours, plain))
+    if mode:
+        got, _ = run_on(make_mesh(mode, data=2), step, arguments, [*SPECS[:3], P("data")])
+    else:
+        got = jax.jit(step)(*arguments)
+    assert_each_close(got, jax.jit(wanted)(*arguments))
+
+
+@quickly
+def test_the_gradient_of_a_narrow_closure_adds_up_in_float32(implementation):
+    hidden, kernel = np.zeros((3000, 2), np.float32), np.zeros((2, 64), np.float32)
+    options = {"chunk_size": 4, "implementation": implementation}
+
+    def loss(scale):
+        return jax_norms.linear_token_loss(
+            lambda token: scale * token.entropy, hidden, kernel, np.zeros(3000, int), **options
+        )[0]
+
+    assert float(jax.grad(loss)(jnp.bfloat16(1))) == pytest.approx(np.log(64), rel=0.01)
+
+
+def test_the_gradient_of_a_table_is_not_held_for_each_token():
+    def loss(table, hidden, labels):
+        def token_loss(token, label):
+            return token.log_prob * table[label].sum()
+
+        arguments = hidden, hidden.T, labels, labels
+        return jax_norms.linear_token_loss(token_loss, *arguments, ignore_index=1)[0]
+
+    arguments = normal((1024, 256)), normal((1024, 8)), random_labels(1024, 1024)
+    compiled = jax.jit(jax.grad(loss)).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024 * arguments[0].nbytes / 8
+
+
+def test_no_selected_token_gives_a_closure_no_gradient(implementation):
+    def loss(scale):
+        arguments = *policy_arguments()[:2], LABELS
+        options = {"mask": np.zeros(ROWS), "implementation": implementation}
+        return jax_norms.linear_token_loss(lambda t: scale / t.entropy, *arguments, **options)[0]
+
+    assert jax.value_and_grad(loss)(1.0) == (0, 0)
 
 
 def test_it_takes_three_products(native):

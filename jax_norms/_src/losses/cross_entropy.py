@@ -77,7 +77,7 @@ def cross_entropy(
         check, logits.shape[axis], logits.dtype, temperature, softcap, num_classes
     )
     options = checked_options(check, softmax, label_smoothing, z_loss)
-    return use(check, implementation, _apply, logits, targets, axis, options)
+    return use(check, implementation, apply_cross_entropy, logits, targets, axis, options)
 
 
 def masked_cross_entropy(
@@ -112,7 +112,7 @@ def masked_cross_entropy(
     mask = check.exact_array("mask", mask)
     targets = Targets.checked(check, rows, labels, mask, None, None, "mean", valid_count)
     options = LossOptions(logits.shape[axis])
-    return use(check, implementation, _apply, logits, targets, axis, options)
+    return use(check, implementation, apply_cross_entropy, logits, targets, axis, options)
 
 
 def checked_options(
@@ -126,7 +126,7 @@ def checked_options(
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 5))
-def _apply(
+def apply_cross_entropy(
     logits: jax.Array,
     targets: Targets,
     axis: int,

@@ -11,6 +11,8 @@ from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.sharding import with_last_size
 from jax_norms._src.core.uses import use
+from jax_norms._src.losses.cross_entropy import apply_cross_entropy
+from jax_norms._src.losses.cross_entropy_rows import LossOptions
 from jax_norms._src.losses.divergence_kernels import DIVERGENCE
 from jax_norms._src.losses.divergence_passes import DivergenceOptions
 from jax_norms._src.losses.softmax import CLASSES, checked_softcap, checked_softmax, excludes_rows
@@ -150,6 +152,11 @@ def checked_distillation(
     return DivergenceOptions(**softmax, teacher_softcap=cap, beta=beta, label_weight=label_weight)
 
 
+def labels_alone(options: DivergenceOptions) -> LossOptions:
+    """At a `label_weight` of 1 the teacher counts nowhere, even if the divergence is infinite."""
+    return LossOptions(options.classes, softcap=options.softcap, padded=options.padded)
+
+
 def without_idle_labels(options: DivergenceOptions, per_row: Arrays) -> Arrays:
     """At a `label_weight` of 0, labels only serve `ignore_index`."""
     return {name: x for name, x in per_row.items() if name != "labels" or options.label_weight}
@@ -163,6 +170,10 @@ def _apply(
     options: DivergenceOptions,
     implementation: Implementation,
 ) -> jax.Array:
+    if options.label_weight == 1:
+        axis, dtype = logits.ndim - 1, compute_dtype(logits.dtype, teacher.dtype)
+        loss = apply_cross_entropy(logits, targets, axis, labels_alone(options), implementation)
+        return loss.astype(dtype)
     frame = Frame((*[ROWS] * (logits.ndim - 1), CLASSES))
     per_row, factor = targets.weigh(compute_dtype(logits.dtype, teacher.dtype), logits)
     operands = {name: x[..., None] for name, x in without_idle_labels(options, per_row).items()}

@@ -243,7 +243,5 @@ def loss_from(options: DivergenceOptions, sums: Arrays, operands: Arrays) -> jax
     loss = divergence
     if "labels" in operands:
         labelled = jnp.add(*log_sum_and_gap(sums["peak"], *(sums[name] for name in LABEL_SUMS)))
-        loss = options.label_weight * labelled
-        if options.label_weight != 1:
-            loss += (1 - options.label_weight) * divergence
+        loss = options.label_weight * labelled + (1 - options.label_weight) * divergence
     return only_where(selected, spoiled_by_label(options, operands, loss))

@@ -1,5 +1,6 @@
 """The output layer fused with cross-entropy, or with distillation."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -16,6 +17,7 @@ from jax_norms._src.losses.cross_entropy_kernels import CROSS_ENTROPY
 from jax_norms._src.losses.divergence import (
     check_teacher_width,
     checked_distillation,
+    labels_alone,
     without_idle_labels,
 )
 from jax_norms._src.losses.softmax import TARGETS, checked_softmax
@@ -160,6 +162,10 @@ def _apply(
     teacher = layers.get("teacher_hidden", hidden)
     per_token, factor = targets.weigh(compute_dtype(hidden.dtype, teacher.dtype), hidden)
     op, operands = _CROSS_ENTROPY, {"hidden": hidden, **layers}
+    if "teacher_hidden" in layers and options.softmax.label_weight == 1:
+        operands = {name: x for name, x in operands.items() if name in STUDENT.operands}
+        options = dataclasses.replace(options, softmax=labels_alone(options.softmax))
+        return _apply(operands.pop("hidden"), operands, targets, options, _).astype(factor.dtype)
     if "teacher_hidden" in layers:
         op, per_token = _DISTILLATION, without_idle_labels(options.softmax, per_token)
         for name in TEACHER.parameters_in(layers):

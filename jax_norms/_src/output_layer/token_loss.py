@@ -18,7 +18,7 @@ from jax_norms._src.core.frame import ROWS, SEGMENTS, Dims, Frame, Shape
 from jax_norms._src.core.kernel import Arrays, Implementation
 from jax_norms._src.core.uses import use
 from jax_norms._src.losses.class_shard import ClassShard
-from jax_norms._src.losses.softmax import SoftmaxOptions, checked_softmax
+from jax_norms._src.losses.softmax import SoftmaxOptions, checked_softmax, only_where
 from jax_norms._src.losses.targets import Targets
 from jax_norms._src.losses.token_statistics import (
     FIELDS,
@@ -67,8 +67,10 @@ def linear_token_loss(
 
     Args:
       token_loss: A JAX function `(statistics, *per_token) -> scalar` of one token. Its floating
-        arguments, and the arrays that it closes over, get their true gradients. What it makes of an
-        excluded token reaches neither the loss nor any gradient.
+        arguments, and the arrays that it closes over, get their true gradients, so JAX must be able
+        to differentiate it in each that has no `stop_gradient`. What it makes of an excluded token
+        reaches neither the loss nor any gradient. As with `jit`, a new function object makes an
+        eager call compile again.
       labels: As in `token_statistics`.
       *per_token: Arrays or pytrees of them, whose leading axes are the rows of `hidden`.
       reduction: `"mean"` or `"sum"`.
@@ -140,6 +142,29 @@ def _names(count: int, kind: str) -> list[str]:
     return [f"{kind}{index}" for index in range(count)]
 
 
+def _without_junk(
+    frame: Frame, selected: jax.Array, shared: Sequence[jax.Array], own: Sequence[jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Excluded tokens become copies of a selected one, or their zero cotangent could meet a NaN."""
+    rows, place = frame.axes(ROWS), jnp.zeros_like(selected, jnp.int32)
+    for axis in rows:
+        place = place * place.shape[axis] + jax.lax.broadcasted_iota(jnp.int32, place.shape, axis)
+    last = place == jnp.where(selected, place, -1).max(rows, keepdims=True)
+
+    def replaced(x: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.number):
+            return x
+        copy = jnp.where(last, jax.lax.stop_gradient(x), 0).sum(rows, x.dtype, keepdims=True)
+        return jnp.where(selected, x, copy)
+
+    def frozen_if_unused(x: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        return jnp.where(selected.any(rows, keepdims=True), x, jax.lax.stop_gradient(x))
+
+    return list(map(frozen_if_unused, shared)), list(map(replaced, own))
+
+
 def _losses(
     frame: Frame, options: _TokenLossOptions, fields: Arrays, operands: Arrays
 ) -> jax.Array:
@@ -148,30 +173,29 @@ def _losses(
         for kind in ("constant", "argument")
     )
 
-    def one_token(selected: jax.Array | None, *arrays: jax.Array) -> jax.Array:
-        loss = options.function(None if selected is None else selected.reshape(()), *arrays)
-        return loss.astype(fields["logsumexp"].dtype)
+    like = fields["logsumexp"]
+    axes = sorted(frame.axes(SEGMENTS, ROWS))
 
-    # A constant has size 1 on the axes of tokens that share it.
-    axes, like = frame.axes(SEGMENTS, ROWS), fields["logsumexp"]
-    arrays = [operands.get("selected"), *constants, *map(fields.get, FIELDS), *arguments]
-    mapped: Callable[..., jax.Array] = one_token
-    for axis in sorted(axes, reverse=True):
-        own = [None if x is None or x.shape[axis] != like.shape[axis] else 0 for x in arrays]
-        mapped = jax.vmap(mapped, own)
+    def spanned(x: jax.Array) -> list[int]:
+        """A constant has size 1 on the axes of tokens that share it."""
+        return [axis for axis in axes if x.shape[axis] == like.shape[axis]]
 
-    def tokens_first(x: jax.Array) -> jax.Array:
-        spanned = [axis for axis in sorted(axes) if x.shape[axis] == like.shape[axis]]
-        return jnp.moveaxis(x, spanned, range(len(spanned)))
+    def losses(selected: jax.Array | None, shared: Any, own: Any) -> jax.Array:
+        if selected is not None and selected.size:
+            shared, own = _without_junk(frame, selected, shared, own)
+        arrays = [*shared, *own]
+        mapped: Callable[..., jax.Array] = options.function
+        for axis in reversed(axes):
+            mapped = jax.vmap(mapped, [0 if axis in spanned(x) else None for x in arrays])
+        found = mapped(*(jnp.moveaxis(x, spanned(x), range(len(spanned(x)))) for x in arrays))
+        return only_where(selected, frame.expand(found.astype(like.dtype), PER_TOKEN))
 
-    def losses(*arrays: jax.Array | None) -> jax.Array:
-        return frame.expand(mapped(*jax.tree.map(tokens_first, arrays)), PER_TOKEN)
-
+    given = operands.get("selected"), constants, [*map(fields.get, FIELDS), *arguments]
     sharding = jax.typeof(like).sharding
     if explicit := sharding.mesh.explicit_axes:  # On those, JAX refuses to map a lookup in a table.
         with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(losses, axes=explicit, out_sharding=sharding)(*arrays)
-    return losses(*arrays)
+            return jax.sharding.auto_axes(losses, axes=explicit, out_sharding=sharding)(*given)
+    return losses(*given)
 
 
 def _outputs(frame: Frame, options: _TokenLossOptions, sums: Arrays, operands: Arrays) -> Arrays:
@@ -235,6 +259,8 @@ def _apply(
         rows = hidden.shape[:-1] if ROWS in leading else ()
         for name, array in zip(_names(len(arrays), kind), arrays, strict=True):
             entries = math.prod(array.shape[len(rows) :])
+            if kind == "constant" and jnp.issubdtype(array.dtype, jnp.floating):
+                array = array.astype(compute_dtype(array.dtype))  # Its gradient adds up in this.
             operands[name] = array.reshape(*rows, entries)
             dims[name] = (*leading, f"{entries} entries")
     op = _output_layer(tuple(dims.items()))
