@@ -399,11 +399,12 @@ def test_the_default_device_without_a_gpu(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_local_gpu():
+def test_the_local_gpu(pytestconfig):
     gpu = jax.devices("cuda")[0]
     explanation, by_default = (explain(jax_norms.rms_norm, device=d)(X) for d in (gpu, None))
     assert explanation == by_default
-    assert explanation.device.startswith(f"sm_{gpu.compute_capability.replace('.', '')}")
+    own = f"sm_{gpu.compute_capability.replace('.', '')}"
+    assert explanation.device == (pytestconfig.getoption("--plans-of") or own)
 
 
 def test_bad_arguments():
