@@ -104,8 +104,8 @@ def _launch(options: DivergenceOptions, operands: Arrays, types: Types) -> Array
 
 def _passes_reference(frame: Frame, options: DivergenceOptions, **operands: jax.Array) -> Arrays:
     results = Passes(frame, options, operands).results()
-    for name in filter(results.__contains__, _GRADIENTS):
-        results[name] = only_where(operands["d_loss"] != 0, results[name])
+    if "d_loss" in operands:
+        results |= {name: only_where(operands["d_loss"] != 0, results[name]) for name in _GRADIENTS}
     return {name: x for name, x in results.items() if name not in operands}
 
 
@@ -137,9 +137,8 @@ def on_shard(shard: ClassShard, operands: Arrays, wanted: Collection[str]) -> Ar
     if "peak" not in known:  # The backward kernel is given the merged sums.
         known |= _merged_normalizers(shard, shard.run(PASSES, known, NORMALIZERS))
         known |= shard.sums(shard.run(PASSES, known, DIVERGENCES))
-    results = known | {
-        "loss": finite_if_weightless(operands, loss_from(shard.options, known, operands))
-    }
+    loss = loss_from(shard.options, known, operands)
+    results = known | {"loss": finite_if_weightless(operands, loss)}
     if gradients := set(_GRADIENTS).intersection(wanted):
         results |= shard.run(PASSES, known, gradients)
     return {name: results[name] for name in wanted}

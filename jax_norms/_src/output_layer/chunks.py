@@ -21,7 +21,7 @@ _TOKEN_TILE = 128  # Products are quickest on multiples.
 _STEPS, _MOST_SIZES = 12, 6
 
 
-def _round_up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
@@ -48,7 +48,7 @@ class Chunks:
     def _aligned(self, size: int) -> int:
         if size < 4 * _TOKEN_TILE:
             return size
-        return min(_round_up(size, _TOKEN_TILE), self.most, self.tokens)
+        return min(round_up(size, _TOKEN_TILE), self.most, self.tokens)
 
     def run(
         self, step: Step, tokens: Arrays, active: jax.Array | None, examples: str | None

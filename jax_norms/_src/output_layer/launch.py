@@ -15,7 +15,7 @@ from jax_norms._src.core.primitive import without_dead_code
 from jax_norms._src.core.sharding import with_last_size
 from jax_norms._src.losses.class_shard import ClassShard
 from jax_norms._src.losses.softmax import narrowed, only_where
-from jax_norms._src.output_layer.chunks import Chunks
+from jax_norms._src.output_layer.chunks import Chunks, round_up
 from jax_norms._src.output_layer.head import Head, Layer, LinearOptions
 
 # An odd vocabulary halves the speed of the products, so a large one is padded.
@@ -30,9 +30,8 @@ _EXAMPLES = "jax_norms_examples"
 
 
 def _padded(classes: int) -> int:
-    return (
-        classes + -classes % _PADDED if classes % _ALIGNED and classes >= _MANY_CLASSES else classes
-    )
+    is_slow = classes % _ALIGNED and classes >= _MANY_CLASSES
+    return round_up(classes, _PADDED) if is_slow else classes
 
 
 def chunks_of(head: Head, options: LinearOptions, operands: Mapping[str, Any]) -> Chunks:
@@ -99,9 +98,8 @@ def _run(
         for name in layer.parameters_in(shared):
             values = shared[name].astype(tokens[layer.hidden].dtype)
             if options.softmax.padded:  # Or a NaN there would meet a zero in a later product.
-                values = jnp.where(
-                    jnp.arange(width)[(None,) * (values.ndim - 1)] < shard.count, values, 0
-                )
+                column = jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+                values = jnp.where(column < shard.count, values, 0)
             shared[name] = with_last_size(values, padded_width)
 
     step = functools.partial(_step, head, options, shard, wanted, shared)
@@ -129,9 +127,7 @@ def _step(
     chunk: Arrays,
 ) -> tuple[Arrays, Arrays]:
     operands = shared | chunk
-    needed = set(wanted) - {"weighted_loss"} | {
-        "loss" for name in wanted if name == "weighted_loss"
-    }
+    needed = {"loss" if name == "weighted_loss" else name for name in wanted}
     for layer in head.layers:
         # An excluded row's zero gradient would still carry a NaN in it into that of the kernel.
         selected = chunk["selected"][:, None] if "selected" in chunk else None
@@ -143,9 +139,8 @@ def _step(
     if head.on_tensor_cores and options.device and not options.repeats_product:
         results = head.on_tensor_cores(options, shard, operands, needed)
     if results is None:
-        given = {
-            n: x for n, x in operands.items() if all(n not in one.operands for one in head.layers)
-        }
+        of_layers = {name for layer in head.layers for name in layer.operands}
+        given = {name: x for name, x in operands.items() if name not in of_layers}
         given |= {layer.logits: _logits(options, layer, operands) for layer in head.layers}
         results = head.on_chunk(shard, head.expand(shard.frame, given), sorted(needed))
         results = head.squeeze(shard.frame, results)
