@@ -125,17 +125,16 @@ def _evaluate(closed: Any, rules: _Rules, *inputs: Any) -> list[Any]:
     jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        # Even a literal's value may name the old mesh.
-        return [
-            np.asarray(v.val, v.aval.dtype) if isinstance(v, Literal) else values[v]
-            for v in variables
-        ]
+    def read(variable: Any) -> Any:
+        if not isinstance(variable, Literal):
+            return values[variable]
+        typed: Any = variable.aval
+        return np.asarray(variable.val, typed.dtype)  # Even the value may name the old mesh.
 
     for equation in jaxpr.eqns:
-        operands = _alike(read(equation.invars))
+        operands = _alike(list(map(read, equation.invars)))
         values.update(zip(equation.outvars, _apply(equation, rules, operands), strict=True))
-    return read(jaxpr.outvars)
+    return list(map(read, jaxpr.outvars))
 
 
 def _alike(arrays: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
