@@ -25,7 +25,12 @@ def run(*arguments, cwd):
 
 def test_diagnosis_checks_every_op(tmp_path):
     lines = [line.split() for line in run("-m", "jax_norms", cwd=tmp_path).splitlines()]
-    ops = set(jax_norms.__all__) - {"Explanation", "explain", "export_exemptions"}
+    ops = set(jax_norms.__all__) - {
+        "Explanation",
+        "TokenStatistics",
+        "explain",
+        "export_exemptions",
+    }
     assert {words[0] for words in lines if words[1:2] == ["ok"]} == ops
     runs = ["Kernels", "run", "on", "this", "GPU"] in lines
     assert runs == (diagnosis.why_kernels_cannot_run() is None)

@@ -177,10 +177,17 @@ def test_examples_may_have_any_cotangents(weights, through_primitives):
     layer.check_gradients(gradients, d_logits * np.reshape(weights, (3, 1, 1)))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@quickly
+def test_fewer_tokens_than_the_width(reduction, through_primitives):
+    layer = Layer((5, 64), 1031, jnp.bfloat16, random_mask((5,)))
+    check_hard_labels(layer, through_primitives, reduction)
+
+
 def test_few_tokens_still_cost_three_products():
     with on_cpu():
-        compiled = jax.jit(gradient_of()).lower(normal((24, 64)), normal((64, 80))).compile()
-    assert 2.9 < compiled.cost_analysis()["flops"] / (2 * 24 * 64 * 80) < 3.9
+        compiled = jax.jit(gradient_of()).lower(normal((24, 256)), normal((256, 320))).compile()
+    assert 2.9 < compiled.cost_analysis()["flops"] / (2 * 24 * 256 * 320) < 3.9
 
 
 def test_a_replaced_product_is_refused(monkeypatch):

@@ -22,10 +22,10 @@ def test_every_option(dtype, implementation):
     check_token_loss(layer, implementation, (3,), temperature=0.8, softcap=9.0)
 
 
-@pytest.mark.parametrize("rows", [(), (5,), (40,)])
+@pytest.mark.parametrize("rows", [(), (5,), (70,)])
 @quickly
 def test_one_chunk(rows, implementation):
-    check_token_loss(Layer((*rows, 16), 1031, jnp.bfloat16), implementation, reduction="sum")
+    check_token_loss(Layer((*rows, 64), 1031, jnp.bfloat16), implementation, reduction="sum")
 
 
 def policy_arguments():

@@ -30,7 +30,9 @@ def test_every_public_function_has_a_case():
 def test_cuda_lowering_calls_registered_targets(case, implementation, native):
     forward = custom_calls(case.function(implementation), *case.arguments())
     both = custom_calls(case.value_and_grad(implementation), *case.arguments())
-    assert (len(forward), len(both)) == case.calls
+    # Without a gradient, XLA is the faster over this case's 6 channels.
+    left_to_xla = implementation is None and case is CASES["channel_norm"]
+    assert (len(forward) + left_to_xla, len(both)) == case.calls
     assert set(forward + both) <= set(native.handlers())
 
 

@@ -24,6 +24,7 @@ from jax_norms._src.output_layer.reference import all_at_once, in_plain_chunks
 
 # Below this, moving the kernel takes about as long as the products, so skipping gains little.
 _FEW_TO_SKIP = 1024
+_SMALL_KERNEL = 2**16  # Entries, whose gradient a loop may as well save.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,8 @@ class OutputLayer:
         chunks = self._chunks(frame, options, operands)
         skips = excludes_rows(operands) and chunks.tokens > _FEW_TO_SKIP
         width = frame.size(operands["hidden"].shape, WIDTH)
-        return chunks.tokens < width and chunks.number == 1 and not skips
+        is_few = chunks.tokens < width and chunks.number == 1
+        return is_few and chunks.work > _SMALL_KERNEL and not skips
 
     def _steps(
         self,
