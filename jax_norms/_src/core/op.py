@@ -24,7 +24,7 @@ def present(arrays: Mapping[str, jax.Array | None]) -> Arrays:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def pull_back(function: Callable[..., jax.Array], cotangent: jax.Array, **primals: Any) -> Arrays:
+def pull_back(function: Callable[..., Any], cotangent: Any, **primals: Any) -> Arrays:
     """The gradients of `function(**primals)`, named `d_<primal>`, for a backward reference."""
     (gradients,) = jax.vjp(lambda arrays: function(**arrays), present(primals))[1](cotangent)
     return {f"d_{name}": gradient for name, gradient in gradients.items()}

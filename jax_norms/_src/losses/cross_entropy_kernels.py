@@ -20,7 +20,7 @@ from jax_norms._src.losses.softmax import (
     PER_ROW,
     class_mask,
     columns,
-    excludes_rows,
+    has_exact_zeros,
     in_range,
     narrowed,
     only_where,
@@ -114,7 +114,7 @@ def total_in_steps(
 ) -> Arrays:
     """The sum of the rows' losses, times a `d_loss` for each or one `factor` for all."""
     factor = operands.pop("d_loss" if "d_loss" in operands else "factor")
-    keeps_zeros = excludes_rows(operands) or options.padded
+    keeps_zeros = has_exact_zeros(options, operands)
     summed = CROSS_ENTROPY.total(
         frame, options, implementation, factor, operands, keeps_zeros=keeps_zeros
     )

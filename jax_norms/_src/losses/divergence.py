@@ -15,7 +15,7 @@ from jax_norms._src.losses.cross_entropy import apply_cross_entropy
 from jax_norms._src.losses.cross_entropy_rows import LossOptions
 from jax_norms._src.losses.divergence_kernels import DIVERGENCE
 from jax_norms._src.losses.divergence_passes import DivergenceOptions
-from jax_norms._src.losses.softmax import CLASSES, checked_softcap, checked_softmax, excludes_rows
+from jax_norms._src.losses.softmax import CLASSES, checked_softcap, checked_softmax, has_exact_zeros
 from jax_norms._src.losses.targets import Reduction, Targets
 
 
@@ -180,7 +180,7 @@ def _apply(
     operands |= {"logits": logits, "teacher": with_last_size(teacher, logits.shape[-1])}
     if targets.reduction == "none":
         return factor * DIVERGENCE(frame, options, implementation, **operands)["loss"][..., 0]
-    keeps_zeros = excludes_rows(operands) or options.padded
+    keeps_zeros = has_exact_zeros(options, operands)
     factor = jax.lax.broadcast_to_rank(factor[..., None], logits.ndim)
     return DIVERGENCE.total(
         frame, options, implementation, factor, operands, keeps_zeros=keeps_zeros

@@ -84,6 +84,11 @@ def excludes_rows(operands: Mapping[str, Any]) -> bool:
     return "selected" in operands or "weightless" in operands
 
 
+def has_exact_zeros(options: SoftmaxOptions, operands: Mapping[str, Any]) -> bool:
+    """Whether part of the logits' gradient must be 0 under any cotangent."""
+    return excludes_rows(operands) or options.padded
+
+
 def narrowed(selected: jax.Array | None, to: jax.Array) -> jax.Array:
     return to if selected is None else selected & to
 

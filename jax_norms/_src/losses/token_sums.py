@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Kernel, Types
-from jax_norms._src.core.op import Op, present
+from jax_norms._src.core.op import Op, present, pull_back
 from jax_norms._src.core.sharding import mesh_of
 from jax_norms._src.losses.class_shard import ClassShard, on_class_shards
 from jax_norms._src.losses.softmax import (
@@ -83,7 +83,7 @@ def _backward_reference(frame: Frame, options: SoftmaxOptions, **operands: jax.A
         results = _forward_reference(frame, options, **operands | {"logits": logits})
         return {name: results[name] for name in cotangents}
 
-    return {"d_logits": jax.vjp(sums, operands["logits"])[1](cotangents)[0]}
+    return pull_back(sums, cotangents, logits=operands["logits"])
 
 
 def _launch_forward(options: SoftmaxOptions, operands: Arrays, types: Types) -> Arrays:

@@ -16,7 +16,7 @@ from jax_norms._src.core.lowering import warn_once
 from jax_norms._src.core.op import Op
 from jax_norms._src.core.partitioning import summed
 from jax_norms._src.core.sharding import MeshAxes, broadcast_like, mesh_of, splits
-from jax_norms._src.losses.softmax import CLASSES, excludes_rows, narrowed
+from jax_norms._src.losses.softmax import CLASSES, excludes_rows, has_exact_zeros, narrowed
 from jax_norms._src.output_layer.chunks import Chunks
 from jax_norms._src.output_layer.head import PER_TOKEN, WIDTH, Head, LinearOptions
 from jax_norms._src.output_layer.launch import chunks_of, launch
@@ -102,7 +102,7 @@ class OutputLayer:
         if factor is None or options.repeats_product:
             outputs = self._op(frame, options, implementation, **operands)
             return outputs if factor is None else _with_total(options, outputs, factor)
-        keeps_zeros = excludes_rows(operands) or options.softmax.padded
+        keeps_zeros = has_exact_zeros(options.softmax, operands)
         outputs = self._op.total(
             frame,
             options,

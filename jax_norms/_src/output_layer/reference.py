@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.frame import ROWS, Frame
 from jax_norms._src.core.kernel import Arrays
+from jax_norms._src.core.op import pull_back
 from jax_norms._src.core.sharding import Layout, mesh_of
 from jax_norms._src.losses.softmax import CLASSES, columns, only_where
 from jax_norms._src.output_layer.chunks import Chunks
@@ -58,14 +59,13 @@ def all_at_once(head: Head, frame: Frame, options: LinearOptions, **operands: ja
     if not cotangents:
         return results
 
-    def differentiable(floating: Arrays) -> Arrays:
+    def differentiable(**floating: jax.Array) -> Arrays:
         outputs = _outputs(head, frame, options, operands | floating)
         return {name: outputs[name] for name in cotangents}
 
     inputs = {name: x for name, x in operands.items() if name in head.inputs}
     floating = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-    (gradients,) = jax.vjp(differentiable, floating)[1](cotangents)
-    return results | {f"d_{name}": gradient for name, gradient in gradients.items()}
+    return results | pull_back(differentiable, cotangents, **floating)
 
 
 def in_plain_chunks(
