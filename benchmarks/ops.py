@@ -14,7 +14,7 @@ import optax
 import jax_norms
 
 Shape = tuple[int, ...]
-Inputs = tuple[tuple[jax.Array, ...], dict[str, jax.Array]]
+Inputs = tuple[tuple[jax.Array, ...], dict[str, Any]]
 """The arguments that get gradients, and keywords that do not."""
 
 EPSILON = 1e-5
@@ -69,6 +69,70 @@ def _xla_add_rms_norm(
     x: jax.Array, residual: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     return _flax_norm(nn.RMSNorm)(x + residual, scale), x + residual
+
+
+def _gated(gate_first: bool) -> BenchmarkOp:
+    def ours(x: jax.Array, gate: jax.Array, scale: jax.Array) -> jax.Array:
+        return jax_norms.rms_norm(x, scale, gate=gate, gate_first=gate_first)
+
+    def xla(x: jax.Array, gate: jax.Array, scale: jax.Array) -> jax.Array:
+        norm, factor = _flax_norm(nn.RMSNorm), jax.nn.silu(gate)
+        return norm(x * factor, scale) if gate_first else norm(x, scale) * factor
+
+    return BenchmarkOp(ours, xla, _residual_inputs, (3, 8))
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def _rotary_inputs(shape: Shape, dtype: str) -> Inputs:
+    """For `[batch, time, heads, width]`."""
+    angles = normal(2, (1, shape[1], 1, shape[-1] // 2))
+    return _norm_inputs(1)(shape, dtype)[0], {"rotary": (jnp.cos(angles), jnp.sin(angles))}
+
+
+def _adaptive_inputs(large: int, parameters: int, axes: Shape) -> Callable[[Shape, str], Inputs]:
+    """With parameters for each sample, which have these `axes` between it and the channels."""
+
+    def inputs(shape: Shape, dtype: str) -> Inputs:
+        data = (normal(i, shape, dtype) for i in range(large))
+        own = (normal(5 + i, (shape[0], *axes, shape[-1])) for i in range(parameters))
+        return (*data, *own), {}
+
+    return inputs
+
+
+def _scaled_update(x: jax.Array, residual: jax.Array, factor: jax.Array, *affine: jax.Array) -> Any:
+    return jax_norms.add_layer_norm(x, residual, *affine, update_scale=factor)
+
+
+def _xla_scaled_update(
+    x: jax.Array, residual: jax.Array, factor: jax.Array, scale: jax.Array, bias: jax.Array
+) -> Any:
+    total = (x * factor + residual).astype(x.dtype)
+    normalized = _flax_norm(nn.LayerNorm, use_scale=False, use_bias=False)(total)
+    return (normalized * scale + bias).astype(x.dtype), total
+
+
+def _xla_adaptive_group_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    normalized = _flax_norm(nn.GroupNorm, num_groups=GROUPS, use_scale=False, use_bias=False)(x)
+    return jax.nn.silu(normalized * scale[:, None, None] + bias[:, None, None]).astype(x.dtype)
+
+
+def _end_of_block() -> BenchmarkOp:
+    def ours(x: jax.Array, residual: jax.Array, *affine: jax.Array) -> jax.Array:
+        return jax_norms.batch_norm_training(x, *affine, residual=residual, activation="relu")[0]
+
+    def xla(x: jax.Array, residual: jax.Array, *affine: jax.Array) -> jax.Array:
+        norm = _flax_norm(nn.BatchNorm, use_running_average=False)
+        return jax.nn.relu(norm(x, *affine) + residual)
+
+    def inputs(shape: Shape, dtype: str) -> Inputs:
+        return (normal(5, shape, dtype), *_norm_inputs(2)(shape, dtype)[0]), {}
+
+    return BenchmarkOp(ours, xla, inputs, (4, 11))
 
 
 def _xla_group_norm_nchw(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
@@ -177,6 +241,22 @@ OPS = {
     "add_rms_norm": BenchmarkOp(
         jax_norms.add_rms_norm, _xla_add_rms_norm, _residual_inputs, (4, 8)
     ),
+    "rms_norm_gate": _gated(False),
+    "rms_norm_gate_first": _gated(True),
+    "rms_norm_rotary": BenchmarkOp(
+        jax_norms.rms_norm,
+        lambda x, scale, rotary: rotate(_flax_norm(nn.RMSNorm)(x, scale), *rotary),
+        _rotary_inputs,
+    ),
+    "add_layer_norm_scaled": BenchmarkOp(
+        _scaled_update, _xla_scaled_update, _adaptive_inputs(2, 3, (1,)), (4, 10)
+    ),
+    "group_norm_adaptive_nhwc": BenchmarkOp(
+        functools.partial(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
+        _xla_adaptive_group_norm,
+        _adaptive_inputs(1, 2, ()),
+    ),
+    "batch_norm_residual_nhwc": _end_of_block(),
     "group_norm_silu_nhwc": BenchmarkOp(
         functools.partial(jax_norms.group_norm, num_groups=GROUPS, activation="silu"),
         _flax_norm(nn.GroupNorm, jax.nn.silu, num_groups=GROUPS),

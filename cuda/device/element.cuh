@@ -33,6 +33,13 @@ class Loading {
 };
 
 template <typename F>
+__device__ __forceinline__ typename F::Real element_at(Array array, int64_t index) {
+  Loading<F> element;
+  element.start(array, index);
+  return element.value(array);
+}
+
+template <typename F>
 __device__ __forceinline__ void store_element(Array array, auto index, typename F::Real value) {
   if (F::element_bytes(array) > 2) {
     array.as<typename F::Real>()[index] = value;
@@ -41,6 +48,13 @@ __device__ __forceinline__ void store_element(Array array, auto index, typename 
                                       ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
                                       : __half_as_ushort(__float2half_rn(value));
   }
+}
+
+template <typename Real>
+__device__ __forceinline__ Real entry_or(Parameter parameter, int64_t vector, int64_t index,
+                                         Real absent) {
+  return parameter.values ? parameter.values.as<Real>()[vector * parameter.segment_stride + index]
+                          : absent;
 }
 
 // The entries of neighbouring rows, which move in one access.

@@ -26,6 +26,9 @@ PersistentRows::PersistentRows(RowsShape shape, PersistentNeeds needs, int eleme
   per_row = spread_row(ceil_div(chunks_per_row(shape.width, needs.chunk), chunks),
                        std::min(max_block, device.shared_bytes / ring_bytes),
                        needs.reduces_rows ? device.max_cluster : 1, shape.rows);
+  const bool pairs =
+      needs.pairs_halves && per_row.blocks == 1 && shape.width % (2 * needs.chunk) == 0;
+  spacing = pairs ? shape.width / 2 : per_row.threads * needs.chunk;
   shared_bytes = per_row.block_threads() * ring_bytes;
 }
 

@@ -34,8 +34,8 @@ class PersistentLoop {
     const int64_t start = first_row_ * layout.shape.width;
     phase_ = static_cast<uint32_t>(start) % F::kChunk;
     position_ = place.block * block_span() + place.rank * F::kChunk;
-    first_run_ = Run::at(start - phase_, position_, layout.per_row.threads * F::kChunk, phase_,
-                         phase_ + layout.shape.width);
+    first_run_ = Run::at(start - phase_, position_, layout.spacing, phase_,
+                         idle() ? 0 : phase_ + layout.shape.width);
   }
 
   // Starts the first loads. `fetch(row)` calls this class's `fetch` functions.
@@ -83,9 +83,10 @@ class PersistentLoop {
     return __shfl_sync(~0u, own, which, min(layout_.per_row.threads, kWarp));
   }
 
-  __device__ Columns<F, kChunks> columns() const {
-    return {first_run_, segment, int64_t{position_} - phase_};
-  }
+  // That of a run's first element, which is negative before the row's start.
+  __device__ int64_t first_column() const { return int64_t{position_} - phase_; }
+
+  __device__ Columns<F, kChunks> columns() const { return {first_run_, segment, first_column()}; }
 
   // How many of the row's columns this block has.
   __device__ int block_columns() const {
@@ -106,16 +107,17 @@ class PersistentLoop {
     Real* own = shared + place.row * span + place.rank * F::kChunk;
 #pragma unroll
     for (int i = 0; i < kChunks * kPieces; ++i) {
-      reinterpret_cast<Bits*>(own + i / kPieces * first_run_.spacing)[i % kPieces] = bits[i];
+      if (!idle())
+        reinterpret_cast<Bits*>(own + i / kPieces * first_run_.spacing)[i % kPieces] = bits[i];
     }
     __syncthreads();
 
     // Only whole rows share a block, and each has its own phase.
     const uint32_t width = layout_.shape.width;
     const int first_phase = (phase_ - place.row * width) % F::kChunk;
-    const int64_t first_column = int64_t{place.block} * span - first_phase;
-    Real* to = partials + place.worker * layout_.shape.width + first_column;
-    const int end = min(int64_t{span}, layout_.shape.width - first_column);
+    const int64_t block_start = int64_t{place.block} * span - first_phase;
+    Real* to = partials + place.worker * layout_.shape.width + block_start;
+    const int end = min(int64_t{span}, layout_.shape.width - block_start);
     const int begin = (place.block == 0 ? first_phase : 0) + threadIdx.x;
     if (layout_.per_row.rows_per_block == 1) {
 #pragma unroll
@@ -141,6 +143,8 @@ class PersistentLoop {
   uint32_t segment;
 
  private:
+  __device__ bool idle() const { return kChunks == 2 && place.rank * F::kChunk >= layout_.spacing; }
+
   __device__ uint32_t block_span() const { return layout_.per_row.threads * kElements; }
 
   __device__ __forceinline__ Row row_at(int step, int stage, bool exists) const {

@@ -24,6 +24,7 @@ struct PersistentNeeds {
   int arrays;         // Arrays prefetched for each row.
   bool reduces_rows;  // If not, clusters are of no use.
   bool sums_columns;
+  bool pairs_halves;  // Whether a thread's two chunks should lie half a row apart, if they can.
 };
 
 struct PersistentRows {
@@ -31,6 +32,7 @@ struct PersistentRows {
   RowThreads per_row;
   int workers;  // For each segment.
   int arrays, shared_bytes;
+  int spacing;  // Between a thread's chunks. Threads whose first would start beyond that are idle.
   // In each step a segment's workers take `step_rows` rows, and in the last whatever is left.
   int step_rows, full_steps, last_step_rows;
   int64_t step_elements;

@@ -87,15 +87,22 @@ std::optional<PersistentRows> persistent_rows(RowsShape shape, PersistentNeeds n
 
 std::optional<PersistentRows> persistent_rows(const RowNormForward& norm, Variants variants,
                                               bool split, const Planner& planner) {
-  const PersistentNeeds needs = {planner.dtypes.chunk(), norm.residual ? 2 : 1, !split, false};
+  const PersistentNeeds needs = {.chunk = planner.dtypes.chunk(),
+                                 .arrays = 1 + !!norm.residual + !!norm.neighbours.gate,
+                                 .reduces_rows = !split,
+                                 .pairs_halves = !!norm.neighbours.rotary.cos};
   return persistent_rows(norm.shape, needs, variants, split ? 0 : 4,
                          !split && norm.plain() ? 20 : 0, planner);
 }
 
 std::optional<PersistentRows> persistent_rows(const RowNormBackward& norm, Variants variants,
                                               bool split, const Planner& planner) {
-  const PersistentNeeds needs = {planner.dtypes.chunk(), norm.d_total ? 3 : 2,
-                                 !split && norm.reduces_rows(), norm.d_scale || norm.d_bias};
+  const PersistentNeeds needs = {
+      .chunk = planner.dtypes.chunk(),
+      .arrays = 2 + !!norm.d_total + !!norm.neighbours.gate + !!norm.update,
+      .reduces_rows = !split && norm.reduces_rows(),
+      .sums_columns = norm.d_scale || norm.d_bias || norm.d_update_scale,
+      .pairs_halves = !!norm.neighbours.rotary.cos};
   return persistent_rows(norm.shape, needs, variants, 0, 0, planner);
 }
 

@@ -23,11 +23,13 @@ from direct_calls import (
     FORMATS,
     LOSS_FORMATS,
     MIXED,
+    NEIGHBOURS,
     NO_CLUSTERS,
     UNMIXED,
     UP_TO_32_BITS,
     backward_only,
     batch_norm,
+    batch_residual,
     column_norm,
     cross_entropy,
     divergence,
@@ -42,6 +44,7 @@ from direct_calls import (
     rms_norm,
     sparsemax,
     token_statistics,
+    with_neighbour,
 )
 
 from jax_norms._src.core import extension, plans
@@ -129,6 +132,33 @@ SCENARIOS = [
         *(layer_norm(f, 2, 4501) for f in FORMATS),
         rms_norm(BF16, 2, 4504),
         rms_norm(F64, 1, 200003),  # So many parts that several warps merge them.
+    ),
+    Scenario(
+        "neighbours in registers",
+        {"two chunks": force("row_in_registers")},
+        *(
+            forward_only(with_neighbour(rms_norm(f, rows, width), neighbour))
+            for f, rows, width in [*((f, 3, 1104) for f in UP_TO_32_BITS), (BF16, 37, 48)]
+            for neighbour in ("gate", "rotary")
+        ),
+    ),
+    Scenario(
+        "neighbours of persistent rows",
+        {"blocks": persistent(max_block=384), "clusters": persistent(max_block=64)},
+        *(
+            with_neighbour(layer_norm(f, rows, width, segments=2), neighbour)
+            for f, rows, width in [
+                *((f, 3, 1102) for f in FORMATS),
+                (BF16, 3, 1104),
+                (BF16, 37, 48),
+            ]
+            for neighbour in NEIGHBOURS
+        ),
+    ),
+    Scenario(
+        "neighbours of split rows",
+        {"two passes": force("split_rows", max_block=192)},
+        *(with_neighbour(layer_norm(BF16, 2, 4502), neighbour) for neighbour in NEIGHBOURS),
     ),
     # A thread goes round its ring only if the rows outnumber those that fill the GPU.
     Scenario(
@@ -238,6 +268,8 @@ SCENARIOS = [
         batch_norm(BF16, 70, 24, 1) + batch_norm(BF16, 3, 5, 601),
         batch_norm(BF16, 33, 8, 7) + batch_norm(F64, 33, 8, 7),  # Rows taken as channels.
         batch_norm(BF16, 72, 58, 1) + batch_norm(F32, 136, 3, 1),  # Positions that share a row.
+        batch_residual(BF16, 70, 24, 1) + batch_residual(MIXED, 3, 5, 601, activation=2),
+        batch_residual(BF16, 33, 8, 7) + batch_residual(F64, 71, 3, 1),
     ),
     Scenario(
         "long streamed tiles",
@@ -290,6 +322,8 @@ SCENARIOS = [
             "partly read twice": cooperative(batches=3, stages=2),
         },
         group_norm(BF16, 89, 261, 40, 1, 5) + group_norm(BF16, 45, 1, 10, 2104, 5),
+        group_norm(BF16, 1, 261, 40, 1, 5, segments=89),
+        group_norm(BF16, 1, 1, 10, 2104, 5, segments=45),
     ),
 ]
 

@@ -29,6 +29,7 @@ BAD_VALUES = {
     "beta": [-1, np.nan, np.inf],
     "centered": [],
     "epsilon": [0, np.nan, np.inf],
+    "gate_first": [],
     "kind": [-1, 4, 2**32],
     "label_smoothing": [-0.1, 1.1, np.nan],
     "label_weight": [-0.1, 1.1, np.nan],
@@ -39,6 +40,7 @@ BAD_VALUES = {
     "softcap": [-1, np.nan, np.inf],
     "sum_factor": [np.nan, np.inf],
     "summed": [],
+    "table_repeats": [0, -1, 2**31, 5],
     "teacher_softcap": [-1, np.nan, np.inf],
     "temperature": [0, np.nan, np.inf],
     "z_loss": [-1, np.nan, np.inf],
@@ -105,7 +107,8 @@ def recorded_calls():
             for function in case.value_and_grad("cuda"), case.function("cuda"):
                 lowered_for_cuda(function, *arguments)
             if case.steps:
-                lowered_for_cuda(jax.vmap(case.function("cuda")), *(x[None] for x in arguments))
+                mapped = jax.vmap(case.value_and_grad("cuda"))
+                lowered_for_cuda(mapped, *(x[None] for x in arguments))
         # The ops make this call only once they have seen a Hopper GPU.
         (product,) = linear_softmax(3, 16, 1032, padded=True)
         jax.eval_shape(product.run, *product.operands)

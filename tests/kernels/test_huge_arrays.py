@@ -99,6 +99,21 @@ def pointwise(loss, dtype, reduction):
     return Problem(op, (normal(ROW, dtype), normal(ROW, dtype, 1)))
 
 
+def gated(x, gate, *parameters, **options):
+    return jax_norms.rms_norm(x, *parameters, gate=jax.lax.stop_gradient(gate), **options)
+
+
+def rotated(x, scale, _, **options):
+    angles = normal((1, x.shape[1], 1, x.shape[-1] // 2))
+    return jax_norms.rms_norm(x, scale, rotary=(np.cos(angles), np.sin(angles)), **options)
+
+
+def with_residual(x, *parameters, **options):
+    return inference(
+        x, *parameters, residual=jax.lax.stop_gradient(x), activation="relu", **options
+    )
+
+
 inference = functools.partial(jax_norms.batch_norm_inference, mean=None, var=None)
 
 # Only with bfloat16 does a scalar loss write its gradient in the forward pass.
@@ -106,6 +121,10 @@ PROBLEMS = {
     "layer_norm": norm(jax_norms.layer_norm, ROW),
     "rms_norm-ragged": norm(jax_norms.rms_norm, (LAST, 4097)),
     "add_layer_norm": norm(jax_norms.add_layer_norm, ROW, inputs=2),
+    "rms_norm-gate": norm(gated, ROW, inputs=2),
+    "rms_norm-rotary": norm(rotated, (LAST, 16, 2, 128)),
+    "rms_norm-rotary-ragged": norm(rotated, (LAST, 16, 2, 130)),
+    "batch_norm_inference-residual": norm(with_residual, IMAGE),
     "channel_norm": norm(jax_norms.channel_norm, IMAGE),
     "channel_norm-row-tiles": Problem(
         jax_norms.channel_norm, (normal((LAST, 592, 7), np.float16),), (normal((592,), mean=1),)

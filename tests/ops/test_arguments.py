@@ -7,6 +7,7 @@ import pytest
 import jax_norms
 
 X = np.ones((4, 6), np.float32)
+HALF = X[:, :3]
 LABELS = np.zeros(4, np.int32)
 
 NORM_ERRORS = [
@@ -27,6 +28,17 @@ NORM_ERRORS = [
     ({"epsilon": "1e-5"}, TypeError, "epsilon must be a number"),
     ({"scale_offset": np.inf}, ValueError, "scale_offset must be finite"),
     ({"activation": "gelu"}, ValueError, "activation must be one of None, 'relu', 'silu'"),
+    ({"gate": X[0]}, ValueError, r"gate must have shape \(4, 6\)"),
+    ({"gate": X > 0}, TypeError, "gate must have dtype float32"),
+    ({"gate": X, "axis": 0}, ValueError, "axis must be the last axis alone with a gate"),
+    ({"gate": X, "rotary": (HALF, HALF)}, ValueError, "gate must not come with rotary"),
+    ({"gate_first": True}, ValueError, "gate_first must come with a gate"),
+    ({"gate_first": 1, "gate": X}, TypeError, "gate_first must be True or False"),
+    ({"rotary": HALF}, TypeError, r"rotary must be a pair \(cos, sin\), got ndarray"),
+    ({"rotary": (HALF, X)}, ValueError, r"rotary's sin must .* half of x, \(4, 3\), got \(4, 6\)"),
+    ({"rotary": (HALF[0], HALF)}, ValueError, "rotary's cos must have rank 2"),
+    ({"rotary": (HALF, HALF), "axis": (0, 1)}, ValueError, "axis must be the last axis alone"),
+    ({"rotary": (HALF, HALF), "x": X[:, :5]}, ValueError, "x must have an even last axis"),
     ({"dtype": np.int8}, TypeError, "dtype must be float32.*got int8"),
     ({"implementation": "triton"}, ValueError, "implementation must be one of.*got 'triton'"),
 ]
@@ -89,7 +101,10 @@ ERRORS = {
     ),
     "add_rms_norm": (
         {"x": X, "residual": X},
-        [({"residual": X[0]}, ValueError, r"residual must have shape \(4, 6\)")],
+        [
+            ({"residual": X[0]}, ValueError, r"residual must have shape \(4, 6\)"),
+            ({"update_scale": HALF}, ValueError, r"update_scale must have shape \(6,\)"),
+        ],
     ),
     "linear_cross_entropy": (
         {"hidden": X, "kernel": X.T, "labels": LABELS},
@@ -158,7 +173,10 @@ ERRORS = {
     ),
     "instance_norm": (
         {"x": X},
-        [({"bias": np.ones(4)}, ValueError, r"bias must have shape \(6,\)")],
+        [
+            ({"bias": np.ones(4)}, ValueError, r"bias must have shape \(6,\)"),
+            ({"scale": X[:3]}, ValueError, r"scale must have shape .* or \(4, 6\), got \(3, 6\)"),
+        ],
     ),
     "batch_norm_inference": (
         {"x": X, "mean": None, "var": None},
@@ -169,7 +187,11 @@ ERRORS = {
     ),
     "batch_norm_training": (
         {"x": X},
-        [({"axis_name": "batch"}, ValueError, "axis_name must name an axis")],
+        [
+            ({"axis_name": "batch"}, ValueError, "axis_name must name an axis"),
+            ({"residual": X[0]}, ValueError, r"residual must have shape \(4, 6\)"),
+            ({"residual": X > 0}, TypeError, "residual must have dtype float32"),
+        ],
     ),
     "sparsemax": (
         {"x": X},

@@ -25,6 +25,7 @@ from loss_checks import (
     random_mask,
     random_pair,
 )
+from neighbour_checks import check_batch_residual, check_gate, check_rotary, check_update_scale
 from norm_checks import (
     check_add_norm,
     check_batch_norm,
@@ -140,8 +141,7 @@ def norm_over_any_axes(name, draw, implementation):
 
 def add_norm(name, draw, implementation):
     rows, width = draw.shape(2, -1)
-    names = ["float64"] if jax.config.jax_enable_x64 else NARROW
-    x_dtype, residual_dtype, dtype = draw.dtypes(3, names)
+    x_dtype, residual_dtype, dtype = alike_in_arithmetic(draw, 3)
     options = draw.options(epsilon=[1e-5, 0.1], scale_offset=[0.0, 1.0])
     # The check measures errors against the largest result, which in a narrower row can be near 0.
     shape = rows, max(width, 8)
@@ -153,7 +153,8 @@ def group_norm(instances, draw, implementation):
     channels = shape[axis]
     divisors = [n for n in range(1, channels + 1) if channels % n == 0]
     groups = None if instances else draw.choice("num_groups", divisors)
-    x, parameters, options = norm_input(draw, shape, [channels])
+    samples = draw.choice("parameters", [(), (shape[0],)])
+    x, parameters, options = norm_input(draw, shape, [*samples, channels])
     check_group_norm(x, groups, implementation, axis, parameters, **options)
 
 
@@ -164,6 +165,42 @@ def batch_norm(inference, draw, implementation):
         mean, deviation = (normal((shape[axis],), seed=seed) for seed in (5, 6))
         options["statistics"] = mean + np.float32(x.flat[0]), deviation**2 + 0.5
     check_batch_norm(x, implementation, axis, parameters, **options)
+
+
+def alike_in_arithmetic(draw, count):
+    """A float64 gradient of float32 arithmetic would not have the digits to match."""
+    return draw.dtypes(count, ["float64"] if jax.config.jax_enable_x64 else NARROW)
+
+
+def with_neighbour(neighbour, draw, implementation):
+    *rows, width = draw.shape(3, -1)
+    # The checks measure errors against the largest result, which in a narrower row can be near 0.
+    width = max(width + width % 2 * (neighbour == "rotary"), 8)
+    shape, name = (*rows, width), draw.choice("norm", ["rms_norm", "layer_norm"])
+    x_dtype, other_dtype = alike_in_arithmetic(draw, 2)
+    some_rows = tuple(draw.choice("varies", [1, size]) for size in rows)
+    options = draw.options(parameters=[None, None, (rows[0], 1, width)])
+    if neighbour == "update_scale":
+        factor = (*some_rows, width)
+        check_update_scale(
+            f"add_{name}", shape, factor, implementation, x_dtype, other_dtype, **options
+        )
+        return
+    options |= draw.options(activation=[None, None, "silu", "relu"], scale_offset=[0.0, 1.0])
+    if neighbour == "rotary":
+        tables = (*some_rows, width // 2)
+        check_rotary(name, shape, tables, implementation, x_dtype, dtype=other_dtype, **options)
+    else:
+        options |= draw.options(gate_first=[False, True])
+        check_gate(name, shape, implementation, x_dtype, other_dtype, **options)
+
+
+def batch_residual(draw, implementation):
+    shape, axis = draw.shape_around_axis([3, 2, 4])
+    options = draw.options(trains=[True, False], activation=["relu", "silu", None])
+    check_batch_residual(
+        tuple(shape), implementation, *alike_in_arithmetic(draw, 2), axis, **options
+    )
 
 
 def softmax_options(draw):
@@ -203,8 +240,7 @@ def sources(draw, linear, count=1):
         rows, classes = 4 + rows % 300, 2 + classes % 2000
     mask = random_mask((rows,)) if draw.choice("mask", [True, False]) else None
     shared = {"mask": mask} | draw.options(num_classes=[None, classes * 7 // 8 + 1])
-    # A float64 gradient of float32 arithmetic would not have the digits to match.
-    dtypes = enumerate(draw.dtypes(count, ["float64"] if jax.config.jax_enable_x64 else NARROW))
+    dtypes = enumerate(alike_in_arithmetic(draw, count))
     if not linear:
         return [Logits((rows, classes), dtype, seed=seed, **shared) for seed, dtype in dtypes]
     shared |= draw.options(chunk_size=[None, rows // 3 + 1, rows + 1], bias=[True, False])
@@ -263,6 +299,10 @@ PROPERTIES = {
     "rms_norm-axes": functools.partial(norm_over_any_axes, "rms_norm"),
     "add_layer_norm": functools.partial(add_norm, "add_layer_norm"),
     "add_rms_norm": functools.partial(add_norm, "add_rms_norm"),
+    **{
+        name: functools.partial(with_neighbour, name) for name in ("gate", "rotary", "update_scale")
+    },
+    "batch_norm-residual": batch_residual,
     "group_norm": functools.partial(group_norm, False),
     "instance_norm": functools.partial(group_norm, True),
     "batch_norm_training": functools.partial(batch_norm, False),

@@ -95,8 +95,11 @@ def test_the_shapes_of_the_benchmarks(devices, monkeypatch, pytestconfig):
 def awkward_calls(dtypes):
     """Sizes around the limits of families, with every optional buffer."""
     sizes = [1, 3, 8, 49, 512, 1025, 3080, 16384, 100003]
-    for rows, width in itertools.product(sizes, [*sizes, 1153, 8200, 2**20 + 1]):
+    for rows, width in itertools.product(sizes, [*sizes, 1000, 1022, 1153, 8200, 2**20 + 1]):
         yield from direct_calls.layer_norm(dtypes, rows, width, segments=1 + rows % 2)
+        for neighbour in direct_calls.NEIGHBOURS:
+            calls = direct_calls.layer_norm(dtypes, rows, width + width % 2, segments=1 + rows % 2)
+            yield from direct_calls.with_neighbour(calls, neighbour)
         yield from direct_calls.cross_entropy(dtypes, rows, width, plain=rows % 2 == 0)
         yield from direct_calls.token_statistics(dtypes, rows, width)
         yield from direct_calls.divergence(dtypes, rows, width, passes_given=rows % 3)
@@ -106,6 +109,9 @@ def awkward_calls(dtypes):
         yield from direct_calls.cross_entropy(dtypes, outer, middle, inner)
         yield from direct_calls.batch_norm(dtypes, outer, middle, inner)
         yield from direct_calls.batch_norm(dtypes, outer * inner, middle, 1)
+        yield from direct_calls.batch_residual(dtypes, outer, middle, inner)
+        yield from direct_calls.batch_residual(dtypes, outer * inner, middle, 1)
+        yield from direct_calls.group_norm(dtypes, 1, inner, 4 * middle, 1, 4, segments=outer)
         yield from direct_calls.group_norm(dtypes, outer, inner, 4 * middle, 1, 4)
         yield from direct_calls.group_norm(dtypes, outer, 1, 4 * middle, inner, 4)
 

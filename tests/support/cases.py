@@ -64,6 +64,33 @@ def _adaptive_arguments(seed, rows, width):
     return normal((rows, 6, width), seed=seed), normal((rows, 1, width), seed=seed + 50)
 
 
+def _gated(x, gate, scale, **options):
+    return jax_norms.rms_norm(x, scale, gate=gate, gate_first=True, **options)
+
+
+def _rotary_arguments(seed, rows, width):
+    x, scale, _ = _norm_arguments(seed, rows, width)
+    return x, scale, normal((1, 6, width // 2), seed=seed + 7)
+
+
+def _rotated(x, scale, angles, **options):
+    return jax_norms.layer_norm(x, scale, rotary=(jnp.cos(angles), jnp.sin(angles)), **options)
+
+
+def _scaled_update(x, residual, scale, factor, **options):
+    return jax_norms.add_layer_norm(x, residual, scale, update_scale=factor, **options)
+
+
+def _end_of_block(x, residual, scale, bias, **options):
+    options |= {"residual": residual, "activation": "relu"}
+    return jax_norms.batch_norm_training(x, scale, bias, **options)[0]
+
+
+def _sample_arguments(seed, rows, width):
+    x, _, bias = _norm_arguments(seed, rows, width)
+    return x, normal((rows, width), seed=seed + 7), bias
+
+
 def _class_arguments(seed, rows, width):
     random = np.random.default_rng(seed)
     labels = random.integers(width, size=(rows, 6), dtype=np.int32)
@@ -175,6 +202,9 @@ CASES = {
         jax_norms.add_rms_norm, lambda *a: _residual_arguments(*a)[:3], (True, True, False)
     ),
     "layer_norm-adaptive": Case(jax_norms.layer_norm, _adaptive_arguments, (True, True)),
+    "rms_norm-gate": Case(_gated, lambda *a: _residual_arguments(*a)[:3], (True, True, False)),
+    "layer_norm-rotary": Case(_rotated, _rotary_arguments, NORM_BATCHED),
+    "add_layer_norm-scaled": Case(_scaled_update, _residual_arguments, (True, *NORM_BATCHED)),
     "cross_entropy": Case(
         functools.partial(_weighted_cross_entropy, label_smoothing=0.1, z_loss=0.01, softcap=4.0),
         _class_arguments,
@@ -231,6 +261,14 @@ CASES = {
     ),
     "batch_norm_training-result": Case(
         _batch_norm_result, _norm_arguments, NORM_BATCHED, steps=(2, 4)
+    ),
+    "batch_norm_training-residual": Case(
+        _end_of_block, _residual_arguments, (True, *NORM_BATCHED), steps=(2, 4)
+    ),
+    "group_norm-adaptive": Case(
+        functools.partial(jax_norms.group_norm, num_groups=2),
+        _sample_arguments,
+        (True, True, False),
     ),
     "sparsemax": Case(jax_norms.sparsemax, lambda *a: _norm_arguments(*a)[:1], (True,)),
     "mse_loss": _pointwise(jax_norms.mse_loss),

@@ -98,6 +98,30 @@ def rms_norm(dtypes, rows, width):
     ]
 
 
+def with_neighbour(calls, neighbour):
+    """The calls of `layer_norm` or `rms_norm` with a gate, rotary tables or a scaled update."""
+    forward, backward = calls
+    x, y = forward.operands[0], forward.results[0]
+    (segments, rows, width), real = x.shape, Format(x.dtype, y.dtype).real
+    gate = y if neighbour.startswith("gate") else ABSENT
+    factor, total = (real(segments, width), y) if neighbour == "update_scale" else (ABSENT, ABSENT)
+    table = real(1, rows, width // 2) if neighbour == "rotary" else ABSENT
+    added, options = [gate, factor, table, table], {"gate_first": neighbour == "gate_first"}
+    options["table_repeats"] = segments if table.size else 1
+    forward_buffers = [x, total, *forward.operands[2:], *added], [y, total, *forward.results[2:]]
+    backward_buffers = (
+        [*backward.operands[:-1], total, *added, total],
+        [x, total, *backward.results[2:], gate, factor],
+    )
+    return [
+        Call(forward.name, *forward_buffers, forward.options | options, version=2),
+        Call(backward.name, *backward_buffers, backward.options | options, version=2),
+    ]
+
+
+NEIGHBOURS = ("gate", "gate_first", "rotary", "update_scale")
+
+
 def channel_norm(name, dtypes, shape, parameters, groups, options, version=1):
     x, y = dtypes.buffers(shape)
     vectors = [dtypes.real(shape[0], parameters)] * 2
@@ -113,7 +137,8 @@ def channel_norm(name, dtypes, shape, parameters, groups, options, version=1):
 def group_norm(dtypes, samples, before, channels, after, group_channels, segments=1):
     shape, options = (segments, samples, before, channels, after), {"set_channels": group_channels}
     groups = channels // group_channels
-    return channel_norm("group_norm", dtypes, shape, channels, groups, options, version=2)
+    forward, backward = channel_norm("group_norm", dtypes, shape, channels, groups, options, 2)
+    return [forward, dataclasses.replace(backward, version=3 if segments > samples == 1 else 2)]
 
 
 def column_norm(dtypes, rows, width, inner, centered=True, segments=1):
@@ -133,6 +158,20 @@ def batch_norm(dtypes, rows, channels, inner):
         Call("batch_norm_backward", [*inputs, y, ABSENT, ABSENT], gradients, options),
         Call("batch_training_forward", inputs[:3], [y, *[vector] * 3], options),
         Call("batch_training_backward", [*inputs, y], gradients, options),
+    ]
+
+
+def batch_residual(dtypes, rows, channels, inner, activation=1):
+    data = Buffer((1, rows, channels, inner), dtypes.y)
+    return [
+        Call(
+            call.name,
+            [*call.operands, data],
+            call.results + [data] * call.name.endswith("backward"),
+            call.options | {"activation": activation},
+            version=2,
+        )
+        for call in batch_norm(dtypes, rows, channels, inner)[1:]
     ]
 
 

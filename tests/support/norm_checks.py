@@ -125,6 +125,8 @@ def check_group_norm(
         if groups
         else jax_norms.instance_norm
     )
+    parameters = parameters or norm_parameters((channels,), x.dtype)
+    samples = [len(p) if np.ndim(p) == 2 else 1 for p in parameters]
     check_affine_norm(
         functools.partial(
             norm,
@@ -133,9 +135,9 @@ def check_group_norm(
             implementation=implementation,
             **options,
         ),
-        (x, *(parameters or norm_parameters((channels,), x.dtype))),
+        (x, *parameters),
         reference.Normalized(grouped, axes, epsilon),
-        [(*[1] * axis, *split, *[1] * (x.ndim - axis - 1))] * 2,
+        [(n, *[1] * (axis - 1), *split, *[1] * (x.ndim - axis - 1)) for n in samples],
         **options,
     )
 

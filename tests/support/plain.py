@@ -59,6 +59,15 @@ def layer_norm(x, scale, bias):
     return standardize(x, -1) * scale + bias
 
 
+def tables(angle):
+    return jnp.cos(angle)[..., None], jnp.sin(angle)[..., None]
+
+
+def rotate(x, cos, sin):
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
 def group_norm(x, scale, bias):
     groups = x.reshape(len(x), -1, 2, x.shape[-1] // 2)
     return jax.nn.silu(standardize(groups, (1, 3)).reshape(x.shape) * scale + bias)
@@ -104,6 +113,37 @@ TWINS = {
         lambda x, residual, scale: (rms_norm(x + residual, scale), x + residual),
         ("rc", "rc", "c"),
         ("rc", "rc"),
+    ),
+    "rms_norm-gate": Twin(
+        lambda x, gate, scale, **options: jax_norms.rms_norm(x, scale, gate=gate, **options),
+        lambda x, gate, scale: rms_norm(x, scale) * jax.nn.silu(gate),
+        ("rc", "rc", "c"),
+        ("rc",),
+    ),
+    "rms_norm-rotary": Twin(
+        lambda x, scale, angle, **options: jax_norms.rms_norm(
+            x, scale, rotary=tables(angle), **options
+        ),
+        lambda x, scale, angle: rotate(rms_norm(x, scale), *tables(angle)),
+        ("rc", "c", "r"),
+        ("rc",),
+    ),
+    "add_rms_norm-scaled": Twin(
+        lambda x, residual, factor, **options: jax_norms.add_rms_norm(
+            x, residual, update_scale=factor, **options
+        ),
+        lambda x, residual, factor: (rms_norm(x * factor + residual, 1), x * factor + residual),
+        ("rc", "rc", "c"),
+        ("rc", "rc"),
+    ),
+    "batch_norm_training-residual": Twin(
+        lambda x, residual, scale, **options: jax_norms.batch_norm_training(
+            x, scale, residual=residual, activation="silu", **options
+        )[0],
+        lambda x, residual, scale: jax.nn.silu(batch_norm_training(x, scale, 0)[0] + residual),
+        ("rc", "rc", "c"),
+        ("rc",),
+        fewest_rows=1,
     ),
     "group_norm": Twin(
         functools.partial(jax_norms.group_norm, num_groups=2, activation="silu"),

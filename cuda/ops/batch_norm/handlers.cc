@@ -1,5 +1,6 @@
 // The handlers of batch norm, on [segments, rows, channels, inner]. Training is one call in each
 // direction, or separate ones that measure and apply, so that a collective can stand between them.
+// Version 2 adds a residual.
 #include "ffi/target.h"
 #include "ops/norm/operands.h"
 #include "plan/policy.h"
@@ -62,6 +63,12 @@ class Reader {
     norm.d_bias = vector_result("d_bias");
   }
 
+  // Without an activation, the residual's gradient is d_y, and version 1 does the rest.
+  void take_residual_gradient(ChannelNormBackward& norm) {
+    norm.y_or_residual = data(call_.operand("y_or_residual").required());
+    norm.d_residual = data(call_.result("d_residual"));
+  }
+
   Planner& finish() { return call_.finish(kChannelNormCommon, feature(norm_.job)); }
 
  private:
@@ -82,14 +89,17 @@ Plan moments(Call& call) {
   return select(norm, reader.finish());
 }
 
+template <int kVersion>
 Plan forward(Call& call) {
   ChannelNormForward norm = {};
   Reader reader(call, norm, Job::kBatchApply);
   reader.take_map();
+  if (kVersion > 1) norm.residual = reader.data(call.operand("residual"));
   norm.y = reader.data(call.result("y").required());
   return select(norm, reader.finish());
 }
 
+template <int kVersion>
 Plan backward(Call& call) {
   ChannelNormBackward norm = {};
   Reader reader(call, norm, Job::kBatchApply);
@@ -98,18 +108,22 @@ Plan backward(Call& call) {
   norm.slope = reader.vector("slope");
   norm.intercept = reader.vector("intercept");
   reader.take_gradient_results(norm);
+  if (kVersion > 1) reader.take_residual_gradient(norm);
   return select(norm, reader.finish());
 }
 
+template <int kVersion>
 Plan training_forward(Call& call) {
   ChannelNormForward norm = {};
   Reader reader(call, norm, Job::kBatchTraining);
   reader.take_parameters();
+  if (kVersion > 1) norm.residual = reader.data(call.operand("residual"));
   norm.y = reader.data(call.result("y"));
   reader.take_moment_results(norm);
   return select(norm, reader.finish());
 }
 
+template <int kVersion>
 Plan training_backward(Call& call) {
   ChannelNormBackward norm = {};
   Reader reader(call, norm, Job::kBatchTraining);
@@ -119,18 +133,24 @@ Plan training_backward(Call& call) {
   norm.given.var = reader.saved("var");
   norm.d_y = reader.data(call.operand("d_y").required());
   reader.take_gradient_results(norm);
+  if (kVersion > 1) reader.take_residual_gradient(norm);
   return select(norm, reader.finish());
 }
 
-const Register<moments> kMoments("jax_norms_batch_moments_v1",
-                                 size_scratch<ChannelNormForwardScratch, batch_shape>);
-const Register<forward> kForward("jax_norms_batch_norm_forward_v1");
-const Register<backward> kBackward("jax_norms_batch_norm_backward_v1",
-                                   size_scratch<ChannelNormBackwardScratch, batch_shape>);
-const Register<training_forward> kTrainingForward(
-    "jax_norms_batch_training_forward_v1", size_scratch<ChannelNormForwardScratch, batch_shape>);
-const Register<training_backward> kTrainingBackward(
-    "jax_norms_batch_training_backward_v1", size_scratch<ChannelNormBackwardScratch, batch_shape>);
+constexpr ScratchSizer kForwardSize = size_scratch<ChannelNormForwardScratch, batch_shape>;
+constexpr ScratchSizer kBackwardSize = size_scratch<ChannelNormBackwardScratch, batch_shape>;
+
+const Register<moments> kMoments("jax_norms_batch_moments_v1", kForwardSize);
+const Register<forward<1>> kForward1("jax_norms_batch_norm_forward_v1");
+const Register<forward<2>> kForward2("jax_norms_batch_norm_forward_v2");
+const Register<backward<1>> kBackward1("jax_norms_batch_norm_backward_v1", kBackwardSize);
+const Register<backward<2>> kBackward2("jax_norms_batch_norm_backward_v2", kBackwardSize);
+const Register<training_forward<1>> kTraining1("jax_norms_batch_training_forward_v1", kForwardSize);
+const Register<training_forward<2>> kTraining2("jax_norms_batch_training_forward_v2", kForwardSize);
+const Register<training_backward<1>> kGradient1("jax_norms_batch_training_backward_v1",
+                                                kBackwardSize);
+const Register<training_backward<2>> kGradient2("jax_norms_batch_training_backward_v2",
+                                                kBackwardSize);
 
 }  // namespace
 }  // namespace jax_norms

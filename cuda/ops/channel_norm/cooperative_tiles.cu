@@ -20,14 +20,28 @@ __device__ uint32_t first_channel(const ChannelNorm& norm, uint32_t matrix) {
          static_cast<uint32_t>(norm.shape.channels);
 }
 
+// If there are several segments, each is one sample.
+template <typename V>
+__device__ uint32_t segment_of(const ChannelNorm& norm, uint32_t matrix) {
+  if (norm.shape.segments == 1) return 0;
+  return kMatrixIsGroup<V> ? matrix / static_cast<uint32_t>(norm.group_of(norm.shape.channels))
+                           : matrix;
+}
+
+template <typename V>
+__device__ bool matrices_share_parameters(const ChannelNorm& norm) {
+  return !kMatrixIsGroup<V> && norm.shape.segments == 1;
+}
+
 template <typename V>
 __device__ __forceinline__ void load_parameters(const ChannelNorm& norm,
                                                 const typename V::Block& tile, uint32_t matrix) {
+  const uint32_t segment = segment_of<V>(norm, matrix);
 #pragma unroll 1
   for (int c = threadIdx.x; c < tile.channels; c += blockDim.x) {
     const uint32_t channel = first_channel<V>(norm, matrix) + c;
-    const float scale = entry_or<float>(norm.affine.scale, 0, channel, 1);
-    tile.entry(kBias, c) = entry_or<float>(norm.affine.bias, 0, channel, 0);
+    const float scale = entry_or<float>(norm.affine.scale, segment, channel, 1);
+    tile.entry(kBias, c) = entry_or<float>(norm.affine.bias, segment, channel, 0);
     tile.entry(kScale, c) = scale;
   }
 }
@@ -62,7 +76,7 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
   const typename V::Block tile(layout.tiling);
   GridExchange exchange(layout, tile);
   auto pipeline = exchange.start([&](const auto& batch) { tile.fetch(batch, 0, norm.x); });
-  if (!kMatrixIsGroup<V>) load_parameters<V>(norm, tile, 0);
+  if (matrices_share_parameters<V>(norm)) load_parameters<V>(norm, tile, 0);
   Message* const by_group = exchange.group_table(0);
   const int group_channels = layout.group_channels.value();
 
@@ -96,7 +110,7 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
       return Message{moments.inverse_deviation(norm.epsilon), moments.pivot, moments.offset};
     });
     const int64_t matrix = exchange.matrix();
-    if (kMatrixIsGroup<V>) load_parameters<V>(norm, tile, matrix);
+    if (!matrices_share_parameters<V>(norm)) load_parameters<V>(norm, tile, matrix);
     exchange.receive();
     // The last block has the least data, and here the others are not waiting for it.
     if (tile.part + 1 == layout.tiling.parts) {
@@ -114,7 +128,8 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
   }
 }
 
-// The last two arrays, [blocks, channels], receive each block's sums of g * normalized and of g.
+// The last two arrays receive the sums of g * normalized and of g: [blocks, channels], or with
+// several segments [segments, parts, channels].
 template <typename V>
 __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
     cooperative_backward_kernel(const __grid_constant__ CooperativeTiles layout,
@@ -145,11 +160,15 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
   });
   load_parameters<V>(norm, tile, exchange.matrix());
   const int channels = kMatrixIsGroup<V> ? norm.shape.channels : tile.channels;
+  const bool one_segment = norm.shape.segments == 1;
   const auto total = [&](Array by_block, int channel) -> float& {
-    return by_block.as<float>()[blockIdx.x * channels + channel];
+    const int64_t row =
+        one_segment ? blockIdx.x
+                    : segment_of<V>(norm, exchange.matrix()) * layout.tiling.parts + tile.part;
+    return by_block.as<float>()[row * channels + channel];
   };
 #pragma unroll 1
-  for (int c = threadIdx.x; kMatrixIsGroup<V> && products_by_block && c < channels;
+  for (int c = threadIdx.x; kMatrixIsGroup<V> && one_segment && products_by_block && c < channels;
        c += blockDim.x) {
     total(products_by_block, c) = total(sums_by_block, c) = 0;
   }
@@ -201,13 +220,14 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
       tile.sum_channels(sums, [&](int c, const float (&both)[2]) {
         const uint32_t channel = first_channel<V>(norm, exchange.matrix()) + c;
         float &products = total(products_by_block, channel), &sum = total(sums_by_block, channel);
-        const bool fresh = !kMatrixIsGroup<V> && exchange.round() == 1;
+        const bool fresh = !one_segment || (!kMatrixIsGroup<V> && exchange.round() == 1);
         const float2 before = fresh ? float2{} : float2{products, sum};
         products = before.x + both[0];
         sum = before.y + both[1];
       });
     }
-    if (kMatrixIsGroup<V>) load_parameters<V>(norm, tile, exchange.matrix() + layout.workers);
+    if (!matrices_share_parameters<V>(norm) && !pipeline.last())
+      load_parameters<V>(norm, tile, exchange.matrix() + layout.workers);
     exchange.receive();
 
     const GradientTerms<V> terms([&](int own) {
@@ -227,6 +247,7 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
 // Calls `launch(variant, layout)`, if the kernels have that variant and it fits.
 Refusal plan(const ChannelNorm& norm, int arrays, int group_tables, Planner& planner, auto launch) {
   if (norm.shape.matrices_per_sample() > 1) return "the channels are on a middle axis";
+  if (norm.shape.segments > 1 && norm.shape.samples > 1) return "segments have several samples";
   if (norm.shape.statistics() >> 30) return "there are too many channels";
   if (!planner.device.cooperative) return "the GPU cannot promise that all blocks are resident";
   return with_variant(norm.shape, planner.dtypes, [&]<typename V>(V variant) -> Refusal {
@@ -253,9 +274,12 @@ Refusal plan_forward(const ChannelNormForward& norm, Planner& planner) {
 
 Refusal plan_backward(const ChannelNormBackward& norm, Planner& planner) {
   return plan(norm, 2, 3, planner, [&]<typename V>(V, const CooperativeTiles& layout) -> Refusal {
-    const RowsShape by_block = {1, layout.launch_shape().blocks, norm.shape.channels};
+    const int64_t segments = norm.shape.segments;
+    const RowsShape by_block = {segments,
+                                segments == 1 ? layout.launch_shape().blocks : layout.tiling.parts,
+                                norm.shape.channels};
     const int64_t count =
-        norm.d_scale || norm.d_bias ? round_up(by_block.rows * by_block.width, 4) : 0;
+        norm.d_scale || norm.d_bias ? round_up(segments * by_block.rows * by_block.width, 4) : 0;
     if (!planner.scratch.has_room(2 * count, DType::kFloat32))
       return "the scratch memory is too small";
     const Array products = planner.scratch.take(count, DType::kFloat32);
@@ -270,8 +294,8 @@ Refusal plan_backward(const ChannelNormBackward& norm, Planner& planner) {
 }  // namespace
 
 const Family<ChannelNormForward> kCooperativeForward = {"cooperative_tiles", "group_norm y",
-                                                        "mixed_dtypes", plan_forward};
+                                                        "segments mixed_dtypes", plan_forward};
 const Family<ChannelNormBackward> kCooperativeBackward = {"cooperative_tiles", "group_norm d_x",
-                                                          "mixed_dtypes", plan_backward};
+                                                          "segments mixed_dtypes", plan_backward};
 
 }  // namespace jax_norms::channel_norm

@@ -58,7 +58,7 @@ Plan forward(Call& call) {
   return select(norm, call.finish(kChannelNormCommon, feature(norm.job)));
 }
 
-template <size_t kRank>
+template <size_t kRank, int kVersion = 1>
 Plan backward(Call& call) {
   ChannelNormBackward norm = {};
   const Reader<kRank> reader(call, norm);
@@ -78,10 +78,22 @@ Plan backward(Call& call) {
 constexpr ScratchSizer kForwardSize = size_scratch<ChannelNormForwardScratch, channels_shape>;
 constexpr ScratchSizer kBackwardSize = size_scratch<ChannelNormBackwardScratch, channels_shape>;
 
+// Version 3 differs only in this. With parameters for each sample, the blocks of cooperative tiles
+// leave sums for each too. A block has at least kPartPositions, or the sample is not worth them.
+void size_sums_for_each_sample(Scratch& scratch, const Dims& dims, DType compute) {
+  constexpr int64_t kPartPositions = 32, kMostParts = 384;
+  const ChannelsShape shape = channels_shape(dims);
+  ChannelNormBackwardScratch(scratch, shape, compute);
+  const int64_t parts = std::min(ceil_div(shape.before * shape.after, kPartPositions), kMostParts);
+  scratch.take(2 * shape.segments * parts * shape.channels, compute);
+}
+
 const Register<forward<4>> kColumnForward("jax_norms_column_norm_forward_v1", kForwardSize);
 const Register<backward<4>> kColumnBackward("jax_norms_column_norm_backward_v1", kBackwardSize);
 const Register<forward<5>> kGroupForward("jax_norms_group_norm_forward_v2", kForwardSize);
-const Register<backward<5>> kGroupBackward("jax_norms_group_norm_backward_v2", kBackwardSize);
+const Register<backward<5, 2>> kGroupBackward2("jax_norms_group_norm_backward_v2", kBackwardSize);
+const Register<backward<5, 3>> kGroupBackward3("jax_norms_group_norm_backward_v3",
+                                               size_sums_for_each_sample);
 
 }  // namespace
 }  // namespace jax_norms

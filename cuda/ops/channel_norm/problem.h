@@ -76,6 +76,7 @@ struct ChannelNormForward : ChannelNorm {
   Array y;
   Statistics statistics;
   Array var;
+  Array residual;  // Added before the activation.
 };
 
 // d_x = rstd * scale * g + slope * normalized + intercept, where g is the cotangent of the
@@ -84,6 +85,12 @@ struct ChannelNormBackward : ChannelNorm {
   Parameter slope, intercept;
   Array d_y, d_x;
   Array d_scale, d_bias;
+  // After a residual, the activation's slope comes from one of these: from `y` for ReLU, and
+  // otherwise from `residual`.
+  Array y_or_residual;
+  Array d_residual;  // It is g.
+
+  int arrays() const { return 2 + !!y_or_residual; }
 };
 
 struct ChannelNormForwardScratch {

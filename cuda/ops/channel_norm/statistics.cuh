@@ -10,13 +10,6 @@
 
 namespace jax_norms::channel_norm {
 
-template <typename Real>
-__device__ __forceinline__ Real entry_or(Parameter parameter, int64_t vector, int64_t index,
-                                         Real absent) {
-  return parameter.values ? parameter.values.as<Real>()[vector * parameter.segment_stride + index]
-                          : absent;
-}
-
 // `index` is a group of the sample.
 template <typename Real>
 __device__ __forceinline__ Normalizer<Real> given_statistics(const ChannelNorm& norm,

@@ -179,9 +179,7 @@ __device__ __forceinline__ void measure_groups(const ChannelNormForward& norm,
     const Real count = tile.first_batch_positions(group * group_channels) * group_channels;
     Real mean = norm.centered ? divide(total[0], count) : 0;
     if (mean_error(mean) * mean_error(mean) > static_cast<Real>(norm.epsilon)) [[unlikely]] {
-      Loading<typename V::F> element;
-      element.start(norm.x, element_of(group));
-      mean = exact_if_constant(mean, element.value(norm.x));
+      mean = exact_if_constant(mean, element_at<typename V::F>(norm.x, element_of(group)));
     }
     pivot_of(group) = mean;
   });
@@ -225,6 +223,12 @@ __device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
       if constexpr (V::kOnBefore)
         x[i] = fma(x[i], parameters.scale[item.nth], parameters.bias[item.nth]);
     }
+    if (!V::kOnBefore && norm.residual) {
+      typename V::Real residual[V::F::kChunk];
+      tile.read(item, 1, norm.residual, residual);
+#pragma unroll
+      for (int i = 0; i < V::F::kChunk; ++i) x[i] += residual[i];
+    }
     activate(norm.affine.activation, x);
     tile.store(item, norm.y, x);
   });
@@ -232,7 +236,7 @@ __device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
 
 // Calls `visit(item, distance, g, scale)` for each item, where `distance` is x - pivot, and `scale`
 // is the position's, or 1.
-template <typename V, typename Visit>
+template <typename V, bool kMayHaveResidual = false, typename Visit>
 __device__ __forceinline__ void for_each_gradient(const ChannelNormBackward& norm,
                                                   const typename V::Block& tile,
                                                   const ChannelMap<V>& map, uint32_t segment,
@@ -247,11 +251,22 @@ __device__ __forceinline__ void for_each_gradient(const ChannelNormBackward& nor
     tile.read(item, 1, norm.d_y, g);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) distance[i] = map.distance(distance[i], i);
-    backpropagate(norm.affine.activation, g, [&](int i) {
-      const Real mapped = map.from_distance(distance[i], i);
-      return V::kOnBefore ? fma(mapped, parameters.scale[item.nth], parameters.bias[item.nth])
-                          : mapped;
-    });
+    if (kMayHaveResidual && norm.y_or_residual) {
+      Real third[kChunk];
+      tile.read(item, 2, norm.y_or_residual, third);
+      backpropagate(norm.affine.activation, g, [&](int i) {
+        return norm.affine.activation == Activation::kRelu
+                   ? third[i]
+                   : map.from_distance(distance[i], i) + third[i];
+      });
+      if (norm.d_residual) tile.store(item, norm.d_residual, g);
+    } else {
+      backpropagate(norm.affine.activation, g, [&](int i) {
+        const Real mapped = map.from_distance(distance[i], i);
+        return V::kOnBefore ? fma(mapped, parameters.scale[item.nth], parameters.bias[item.nth])
+                            : mapped;
+      });
+    }
     const Real scale = V::kOnBefore ? parameters.scale[item.nth] : Real{1};
     visit(item, distance, g, scale);
   });

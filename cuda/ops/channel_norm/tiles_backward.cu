@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
   const auto fetch = [&](const auto& batch) {
     tile.fetch(batch, 0, norm.x);
     tile.fetch(batch, 1, norm.d_y);
+    if (!V::kOnBefore && norm.y_or_residual) tile.fetch(batch, 2, norm.y_or_residual);
   };
   tile.start(fetch);
   const TileOwner owner(norm.shape, tile.matrix);
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
       }
     };
     tile.for_each_batch(fetch, [&](const auto& batch) {
-      for_each_gradient<V>(norm, tile, map, owner.segment, batch, add);
+      for_each_gradient<V, !V::kOnBefore>(norm, tile, map, owner.segment, batch, add);
     });
     tile.sum_channels(sums, [&](int c, Real(&totals)[2]) {
       totals[0] = statistics_of(tile, c).normalized_sum(totals[0], totals[1]);
@@ -142,7 +143,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
     });
     tile.for_each_batch(fetch, [&](const auto& batch) {
       Real by_position[2 * kTileBatch] = {};
-      for_each_gradient<V>(
+      for_each_gradient<V, !V::kOnBefore>(
           norm, tile, map, owner.segment, batch,
           [&](const auto& item, const auto& distance, auto& g, Real scale) {
 #pragma unroll
@@ -236,6 +237,20 @@ Refusal plan_resident(const ChannelNormBackward& norm, Planner& planner) {
   });
 }
 
+// The first pass has written g. If that took no rounding, the second reads it in place of two
+// arrays.
+void continue_from_d_residual(ChannelNormBackward& norm) {
+  const bool exact =
+      norm.d_residual.dtype == compute_dtype(norm.x.dtype) ||
+      (norm.affine.activation == Activation::kRelu && norm.d_residual.dtype == norm.d_y.dtype);
+  if (norm.d_residual && exact) {
+    norm.d_y = norm.d_residual;
+    norm.y_or_residual = {};
+    norm.affine.activation = Activation::kNone;
+  }
+  norm.d_residual = {};
+}
+
 Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
   const ChannelsShape shape = given.shape;
   const ParameterSums sums(given, planner);
@@ -245,7 +260,7 @@ Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
   const bool derives = norm.job != Job::kBatchApply;
   const bool measures = derives || norm.d_scale || norm.d_bias;
   const bool one_pass = measures && !derives && !norm.slope.values && !norm.intercept.values;
-  const bool applies = norm.d_x || norm.job == Job::kMiddleAxis;
+  const bool applies = norm.d_x || norm.job == Job::kMiddleAxis || (norm.d_residual && !measures);
   PartialSum by_channel[2];
   for (int i = 0; i < 2; ++i) {
     const Array wanted = sums.buffers.by_channel[i];
@@ -254,8 +269,8 @@ Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
 
   with_variant(norm.shape, planner.dtypes, [&]<typename V>(V) {
     const auto launch = [&](Phases phases, SumBuffers buffers) {
-      Tiling tiling =
-          tuning::streamed_tiles(norm.shape.matrices(), V::needs(2), phases, most_parts, planner);
+      Tiling tiling = tuning::streamed_tiles(norm.shape.matrices(), V::needs(norm.arrays()), phases,
+                                             most_parts, planner);
       tiling.reversed = !phases.measures;
       planner.launch(tiles_backward_kernel<V>, tiling.launch_shape(), tiling, norm, phases,
                      buffers);
@@ -272,6 +287,7 @@ Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
       } else {
         sum_columns({samples, rows, shape.channels}, by_channel[0], by_channel[1], planner);
       }
+      continue_from_d_residual(norm);
     }
     if (derives && applies) {
       ChannelNormBackward whole = given;
@@ -299,7 +315,7 @@ const Family<ChannelNormBackward> kStreamedBackward = {
     .name = "streamed_tiles",
     .takes =
         "group_norm middle_axis batch_training batch_apply segments mixed_dtypes float64 "
-        "beside_collectives",
+        "beside_collectives y_or_residual d_residual",
     .plan = plan_streamed};
 
 }  // namespace jax_norms::channel_norm

@@ -50,7 +50,10 @@ __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ?
                          Array parts) {
   using Real = typename V::Real;
   const typename V::Block tile(tiling);
-  const auto fetch = [&](const auto& batch) { tile.fetch(batch, 0, norm.x); };
+  const auto fetch = [&](const auto& batch) {
+    tile.fetch(batch, 0, norm.x);
+    if (!V::kOnBefore && norm.residual) tile.fetch(batch, 1, norm.residual);
+  };
   tile.start(fetch);
   const TileOwner owner(norm.shape, tile.matrix);
   if (phases.applies) load_table<V>(norm, tile, owner);
@@ -101,6 +104,7 @@ Refusal plan_resident(const ChannelNormForward& norm, Planner& planner) {
 
 void measure(ChannelNormForward norm, Array parts, Planner& planner) {
   const ChannelsShape shape = norm.shape;
+  norm.residual = {};
   const int64_t most_parts = tuning::join_rows(norm, true);
   with_variant(norm.shape, {norm.x.dtype}, [&]<typename V>(V) {
     const Phases phases = {.measures = true};
@@ -119,7 +123,8 @@ void apply(ChannelNormForward norm, Planner& planner) {
   tuning::join_rows(norm, false);
   with_variant(norm.shape, planner.dtypes, [&]<typename V>(V) {
     const Phases phases = {.applies = true};
-    Tiling tiling = tuning::streamed_tiles(norm.shape.matrices(), V::needs(1), phases, 0, planner);
+    Tiling tiling = tuning::streamed_tiles(norm.shape.matrices(), V::needs(1 + !!norm.residual),
+                                           phases, 0, planner);
     tiling.reversed = norm.just_measured();
     planner.launch(tiles_forward_kernel<V>, tiling.launch_shape(), tiling, norm, phases, {});
   });
@@ -161,7 +166,7 @@ const Family<ChannelNormForward> kStreamedForward = {
     .name = "streamed_tiles",
     .takes =
         "group_norm middle_axis batch_training batch_apply segments mixed_dtypes float64 "
-        "beside_collectives",
+        "beside_collectives residual",
     .plan = plan_streamed};
 
 }  // namespace jax_norms::channel_norm

@@ -6,6 +6,17 @@
 
 namespace jax_norms {
 
+template <typename Real>
+struct Silu {
+  Real value, slope;
+
+  __device__ explicit Silu(Real x) {
+    const Real gate = sigmoid(x);
+    value = x * gate;
+    slope = fma(value, 1 - gate, gate);
+  }
+};
+
 template <typename Real, int kCount>
 __device__ __forceinline__ void activate(Activation activation, Real (&values)[kCount]) {
   if (activation == Activation::kRelu) {
@@ -13,7 +24,7 @@ __device__ __forceinline__ void activate(Activation activation, Real (&values)[k
     for (Real& value : values) value = value <= 0 ? 0 : value;  // Unlike fmax, this keeps NaN.
   } else if (activation == Activation::kSilu) {
 #pragma unroll
-    for (Real& value : values) value *= sigmoid(value);
+    for (Real& value : values) value = Silu(value).value;
   }
 }
 
@@ -26,10 +37,7 @@ __device__ __forceinline__ void backpropagate(Activation activation, Real (&cota
     for (int i = 0; i < kCount; ++i) cotangent[i] = input(i) > 0 ? cotangent[i] : 0;
   } else if (activation == Activation::kSilu) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Real value = input(i), gate = sigmoid(value);
-      cotangent[i] *= fma(value * gate, 1 - gate, gate);
-    }
+    for (int i = 0; i < kCount; ++i) cotangent[i] *= Silu(input(i)).slope;
   }
 }
 

@@ -2,25 +2,27 @@
 #include <array>
 
 #include "layouts/persistent_rows.cuh"
-#include "ops/norm/activation.cuh"
 #include "ops/partials/partials.h"
+#include "ops/row_norm/neighbours.cuh"
 #include "plan/tuning.h"
 
 namespace jax_norms::row_norm {
 namespace {
 
 // The instances with the fewest columns, in one dtype, fit in 96 registers.
-template <typename F, int kElements, bool kSplit>
+template <typename F, int kElements, bool kSplit, Neighbour kNeighbour>
 constexpr int kBound =
     kElements > 16 ? 384
+    : kNeighbour != Neighbour::kNone
+        ? (kElements == 16 && kNeighbour == Neighbour::kUpdateScale ? 384 : 512)
     : kElements == 8 && (kSplit ? std::is_same_v<F, Format<DType::kFloat32>> : F::kChunk == 8)
         ? 640
         : 512;
 
 // With g = d_y * scale, d_x = rstd * (g - mean(g) - normalized * mean(g * normalized)). RMS norm
-// lacks the middle term. Here `d_scale` and `d_bias` have a row for each worker.
-template <typename F, int kElements, bool kSplit>
-__global__ void __launch_bounds__(kBound<F, kElements, kSplit>)
+// lacks the middle term. Here the parameters' gradients have a row for each worker.
+template <typename F, int kElements, bool kSplit, Neighbour kNeighbour>
+__global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
     persistent_backward_kernel(const __grid_constant__ PersistentRows layout,
                                const __grid_constant__ RowNormBackward norm, Pass split_pass,
                                Array products_by_part, Array sums_by_part) {
@@ -34,24 +36,37 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit>)
                           : lane == 1 ? saved.pivot
                           : lane == 2 ? saved.offset
                                       : Array();
+  constexpr bool kGated = kNeighbour == Neighbour::kGate;
+  constexpr bool kScalesUpdate = kNeighbour == Neighbour::kUpdateScale;
+  constexpr bool kMayAdd = kNeighbour == Neighbour::kNone || kScalesUpdate;
+  const Array& gate_array = norm.neighbours.gate;
+  const bool gate_first = kGated && norm.neighbours.gate_first;
   const auto fetch = [&](const typename Loop::Row& row) {
     loop.fetch(row, 0, norm.x);
     loop.fetch(row, 1, norm.d_y);
-    if (norm.d_total) loop.fetch(row, 2, norm.d_total);
+    if (kGated) loop.fetch(row, 2, gate_array);
+    if (kMayAdd && norm.d_total) loop.fetch(row, 2, norm.d_total);
+    if (kScalesUpdate && norm.update) loop.fetch(row, 2 + !!norm.d_total, norm.update);
     loop.fetch_scalar(row, statistic.as<Real>());
   };
   loop.start(fetch);
   Reducer<Real> reducer(layout.per_row, loop.place.block);
 
-  Real scale[kElements], d_scale[kElements] = {}, d_bias[kElements] = {};
+  Real scale[kElements], d_scale[kElements] = {}, d_bias[kElements] = {},
+                         d_update_scale[kElements] = {};
   loop.columns().load(norm.affine.scale, 1, scale);
   const Real scale_offset = norm.affine.scale_offset;
 #pragma unroll
   for (Real& value : scale) value += scale_offset;
 
   loop.for_each_row(fetch, [&](const typename Loop::Row& row) {
-    Real normalized[kElements], g[kElements];
+    const auto rotation = start_rotation<kNeighbour>(norm, row.run, loop.first_column(), row.index);
+    Real normalized[kElements], g[kElements], gate[kElements];
     loop.read(row, 0, norm.x, normalized);
+    if (gate_first) {
+      loop.read(row, 2, gate_array, gate);
+      apply_gate(normalized, gate);
+    }
     if (norm.centered) {
       const Real pivot = loop.read_scalar(row, 1), offset = loop.read_scalar(row, 2);
 #pragma unroll
@@ -61,15 +76,33 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit>)
 #pragma unroll
     for (Real& value : normalized) value *= rstd;
 
-    if (norm.affine.activation == Activation::kNone) {
+    const auto read_d_y = [&] {
       loop.read(row, 1, norm.d_y, g);
+      if constexpr (kNeighbour == Neighbour::kRotary) {
+        rotation.template apply<true>(g, [&](int column) {
+          return element_at<F>(norm.d_y, row.index * norm.shape.width + column);
+        });
+      }
+    };
+    const bool gate_last = kGated && !gate_first;
+    if (norm.affine.activation == Activation::kNone && !gate_last) {
+      read_d_y();
     } else {
       // The bias is loaded again for each row: registers for it would slow every other case.
       Real input[kElements];
       loop.columns().load(norm.affine.bias, 0, input);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) input[i] = fma(normalized[i], scale[i], input[i]);
-      loop.read(row, 1, norm.d_y, g);
+      read_d_y();
+      if (gate_last) {
+        Real output[kElements];
+#pragma unroll
+        for (int i = 0; i < kElements; ++i) output[i] = input[i];
+        activate(norm.affine.activation, output);
+        loop.read(row, 2, gate_array, gate);
+        backpropagate_gate(row.run, gate, pass == Pass::kMeasure ? Array() : norm.d_gate, g,
+                           [&](int i) { return output[i]; });
+      }
       backpropagate(norm.affine.activation, g, [&](int i) { return input[i]; });
     }
 #pragma unroll
@@ -78,7 +111,8 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit>)
       d_bias[i] += g[i];
       g[i] *= scale[i];
     }
-    if (!norm.d_x && !norm.d_residual) return;
+    if (kNeighbour == Neighbour::kNone ? !norm.d_x && !norm.d_residual : !norm.reduces_rows())
+      return;
 
     const int64_t first_part = row.index * layout.per_row.blocks;
     Real sums[2];
@@ -108,68 +142,102 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit>)
     const Real slope = sums[0] * inverse_width, mean = sums[1] * inverse_width;
 #pragma unroll
     for (int i = 0; i < kElements; ++i) g[i] = rstd * fma(-slope, normalized[i], g[i] - mean);
-    if (norm.d_total) {
+    if (kMayAdd && norm.d_total) {
       Real d_total[kElements];
       loop.read(row, 2, norm.d_total, d_total);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) g[i] += d_total[i];
     }
+    if (kMayAdd && norm.d_residual) row.run.store(norm.d_residual, g);
+    if (gate_first) {
+      Real x[kElements];
+      loop.read(row, 0, norm.x, x);
+      loop.read(row, 2, gate_array, gate);
+      backpropagate_gate(row.run, gate, norm.d_gate, g, [&](int i) { return x[i]; });
+    }
+    if constexpr (kScalesUpdate) {
+      Real factor[kElements];
+      if (norm.update) {
+        loop.read(row, 2 + !!norm.d_total, norm.update, factor);
+#pragma unroll
+        for (int i = 0; i < kElements; ++i)
+          d_update_scale[i] = fma(g[i], factor[i], d_update_scale[i]);
+      }
+      loop.columns().load(norm.neighbours.update_scale, 0, factor);
+#pragma unroll
+      for (int i = 0; i < kElements; ++i) g[i] *= factor[i];
+    }
     if (norm.d_x) row.run.store(norm.d_x, g);
-    if (norm.d_residual) row.run.store(norm.d_residual, g);
   });
 
   if (pass == Pass::kMeasure) return;
   if (norm.d_scale) loop.store_column_sums(d_scale, norm.d_scale.as<Real>());
   if (norm.d_bias) loop.store_column_sums(d_bias, norm.d_bias.as<Real>());
+  if (kScalesUpdate && norm.d_update_scale)
+    loop.store_column_sums(d_update_scale, norm.d_update_scale.as<Real>());
 }
 
-template <typename F, bool kSplit, int... kElements>
-Refusal plan_variants(const RowNormBackward& norm, Planner& planner) {
-  const auto layout = tuning::persistent_rows(norm, {{kElements, kBound<F, kElements, kSplit>}...},
-                                              kSplit, planner);
-  if (kSplit && (!layout || layout->per_row.blocks > max_row_parts(norm.shape)))
+// The instance that can split rows is also the only one for each neighbour.
+template <typename F, bool kCanSplit, Neighbour kNeighbour, int... kElements>
+Refusal plan_variants(const RowNormBackward& norm, bool split, Planner& planner) {
+  const RowNormBackwardScratch scratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype),
+                                       kNeighbour != Neighbour::kNone);
+  const auto layout = tuning::persistent_rows(
+      norm, {{kElements, kBound<F, kElements, kCanSplit, kNeighbour>}...}, split, planner);
+  if (split && (!layout || layout->per_row.blocks > scratch.most_parts))
     return "the parts would be too short";
-  if (!layout || (!kSplit && layout->splits_rows() && norm.reduces_rows()))
+  if (!layout || (!split && layout->splits_rows() && norm.reduces_rows()))
     return "a row does not fit a cluster";
 
-  const RowNormBackwardScratch scratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype));
   const auto [products, sums] = scratch.parts;
   RowNormBackward by_worker = norm;
-  if (layout->workers > 1 && norm.d_scale) by_worker.d_scale = scratch.d_scale;
-  if (layout->workers > 1 && norm.d_bias) by_worker.d_bias = scratch.d_bias;
-  const auto launch =
-      [&, kernel = std::array{
-              persistent_backward_kernel<F, kElements, kSplit>...}[layout->variant]](Pass pass) {
-        planner.launch(kernel, layout->launch_shape(), *layout, by_worker, pass, scratch.parts[0],
-                       scratch.parts[1]);
-      };
-  if (kSplit) {
+  if (layout->workers > 1) {
+    if (norm.d_scale) by_worker.d_scale = scratch.d_scale;
+    if (norm.d_bias) by_worker.d_bias = scratch.d_bias;
+    if (norm.d_update_scale) by_worker.d_update_scale = scratch.d_update_scale;
+  }
+  const std::array kernels = {persistent_backward_kernel<F, kElements, kCanSplit, kNeighbour>...};
+  const auto launch = [&](Pass pass) {
+    planner.launch(kernels[layout->variant], layout->launch_shape(), *layout, by_worker, pass,
+                   scratch.parts[0], scratch.parts[1]);
+  };
+  if (split) {
     launch(Pass::kMeasure);
     sum_groups({norm.shape.segments * norm.shape.rows, layout->per_row.blocks},
                {products, products}, {sums, sums}, planner);
   }
-  launch(kSplit ? Pass::kApply : Pass::kWhole);
+  launch(split ? Pass::kApply : Pass::kWhole);
   if (layout->workers > 1) {
-    sum_columns({norm.shape.segments, layout->workers, norm.shape.width},
-                {by_worker.d_scale, norm.d_scale}, {by_worker.d_bias, norm.d_bias}, planner);
+    const RowsShape partials = {norm.shape.segments, layout->workers, norm.shape.width};
+    sum_columns(partials, {by_worker.d_scale, norm.d_scale}, {by_worker.d_bias, norm.d_bias},
+                planner);
+    sum_columns(partials, {by_worker.d_update_scale, norm.d_update_scale}, {}, planner);
   }
   return kPlanned;
 }
 
 template <bool kSplit>
 Refusal plan(const RowNormBackward& norm, Planner& planner) {
-  return with_format(planner.dtypes, [&]<typename F>(F) {
-    if constexpr (kSplit) {
-      return plan_variants<F, true, 2 * F::kChunk>(norm, planner);
+  const auto plan = [&]<typename F, Neighbour kNeighbour>(F, NeighbourTag<kNeighbour>) {
+    if constexpr (!kSplit && F::kChunk == 8 &&
+                  (kNeighbour == Neighbour::kGate || kNeighbour == Neighbour::kUpdateScale)) {
+      return plan_variants<F, true, kNeighbour, 8, 16>(norm, false, planner);
+    } else if constexpr (kSplit || kNeighbour != Neighbour::kNone) {
+      return plan_variants<F, true, kNeighbour, 2 * F::kChunk>(norm, kSplit, planner);
     } else if constexpr (F::kChunk == 2) {
-      return plan_variants<F, false, 8>(norm, planner);
+      return plan_variants<F, false, kNeighbour, 8>(norm, false, planner);
     } else {
-      return plan_variants<F, false, 8, 16, 24>(norm, planner);
+      return plan_variants<F, false, kNeighbour, 8, 16, 24>(norm, false, planner);
     }
+  };
+  return with_format(planner.dtypes, [&](auto format) {
+    return with_neighbour(norm.neighbours, [&](auto tag) { return plan(format, tag); });
   });
 }
 
-constexpr Features kTakes = "activation segments mixed_dtypes float64";
+constexpr Features kTakes =
+    "activation segments mixed_dtypes float64 gate gate_first d_gate cos sin table_repeats "
+    "update_scale update d_update_scale";
 
 }  // namespace
 

@@ -3,7 +3,7 @@
 
 #include "layouts/persistent_rows.cuh"
 #include "ops/partials/partials.h"
-#include "ops/row_norm/steps.cuh"
+#include "ops/row_norm/neighbours.cuh"
 #include "plan/tuning.h"
 
 namespace jax_norms::row_norm {
@@ -11,13 +11,16 @@ namespace {
 
 // A thread holds its columns' values, scales and, unless the norm is plain, biases. The parts of
 // split float32 rows are 6% slower with one block on a multiprocessor than with two.
-template <typename F, int kElements, bool kPlain, bool kSplit>
-constexpr int kBound = kSplit && std::is_same_v<F, Format<DType::kFloat32>> ? 1024
-                       : kElements <= 24 || kPlain                          ? 512
-                                                                            : 384;
+template <typename F, int kElements, bool kPlain, bool kSplit,
+          Neighbour kNeighbour = Neighbour::kNone>
+constexpr int kBound =
+    kSplit && kNeighbour == Neighbour::kNone && std::is_same_v<F, Format<DType::kFloat32>> ? 1024
+    : kElements <= 24 || kPlain                                                            ? 512
+                                                                                           : 384;
 
-template <typename F, int kElements, bool kPlain, bool kSplit>
-__global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit>)
+template <typename F, int kElements, bool kPlain, bool kSplit,
+          Neighbour kNeighbour = Neighbour::kNone>
+__global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit, kNeighbour>)
     persistent_forward_kernel(const __grid_constant__ PersistentRows layout,
                               const __grid_constant__ RowNormForward norm, Pass split_pass,
                               Array parts) {
@@ -25,9 +28,10 @@ __global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit>)
   using Real = typename F::Real;
   using Loop = PersistentLoop<F, kElements>;
   const Loop loop(layout);
+  const Array second_array = second_input<kNeighbour>(norm);
   const auto fetch = [&](const typename Loop::Row& row) {
     loop.fetch(row, 0, norm.x);
-    if (norm.residual) loop.fetch(row, 1, norm.residual);
+    if (second_array) loop.fetch(row, 1, second_array);
   };
   loop.start(fetch);
   Reducer<Real> reducer(layout.per_row, loop.place.block);
@@ -41,12 +45,12 @@ __global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit>)
   const Real count = pass == Pass::kWhole ? norm.shape.width : loop.block_columns();
 
   loop.for_each_row(fetch, [&](const typename Loop::Row& row) {
-    Real x[kElements];
+    const auto rotation = start_rotation<kNeighbour>(norm, row.run, loop.first_column(), row.index);
+    Real x[kElements], second[kElements];
     loop.read(row, 0, norm.x, x);
-    if (norm.residual) {
-      Real residual[kElements];
-      loop.read(row, 1, norm.residual, residual);
-      add_residual(norm, row.run, pass != Pass::kMeasure, x, residual);
+    if (second_array || kNeighbour == Neighbour::kGate) {
+      loop.read(row, 1, second_array, second);
+      prologue<kNeighbour>(norm, row.run, loop.columns(), pass != Pass::kMeasure, x, second);
     }
 
     Moments<Real>* row_parts = parts.as<Moments<Real>>() + row.index * layout.per_row.blocks;
@@ -69,12 +73,21 @@ __global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit>)
       x[i] =
           kPlain ? x[i] * rstd * scale[i] : fma((x[i] - moments.offset) * rstd, scale[i], bias[i]);
     }
-    if (!kPlain) activate(norm.affine.activation, x);
+    epilogue<kNeighbour, kPlain>(norm, x, second, [&](auto& y) {
+      if constexpr (kNeighbour == Neighbour::kRotary) {
+        rotation.template apply<false>(y, [&](int column) {
+          return normalized_at<F>(norm, loop.segment, row.index, column,
+                                  {rstd, moments.pivot, moments.offset});
+        });
+      }
+    });
     if (norm.y) row.run.store(norm.y, x);
     if (loop.place.leads() && row.exists)
       save_statistics(norm.statistics, row.index, rstd, moments);
   });
 }
+
+constexpr Refusal kTooWide = "a row does not fit a cluster";
 
 // Only the widest variant gains from being plain.
 template <typename F, bool kPlain, int... kElements>
@@ -82,14 +95,42 @@ Refusal plan_whole_rows(const RowNormForward& norm, Planner& planner) {
   const auto layout = tuning::persistent_rows(
       norm, {{kElements, kBound < F, kElements, kPlain && kElements == 32, false > }...}, false,
       planner);
-  if (!layout || layout->splits_rows()) return "a row does not fit a cluster";
+  if (!layout || layout->splits_rows()) return kTooWide;
   const std::array kernels = {persistent_forward_kernel < F, kElements, kPlain && kElements == 32,
                               false > ...};
   planner.launch(kernels[layout->variant], layout->launch_shape(), *layout, norm, Pass::kWhole, {});
   return kPlanned;
 }
 
+// The instance that can split rows is also the only one for each neighbour.
+Refusal plan_two_chunks(const RowNormForward& norm, bool split, Planner& planner) {
+  const Array parts =
+      RowNormForwardScratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
+  const auto plan = [&]<typename F, Neighbour kNeighbour>(F, NeighbourTag<kNeighbour>) -> Refusal {
+    constexpr int kElements = 2 * F::kChunk;
+    const auto layout = tuning::persistent_rows(
+        norm, {{kElements, kBound<F, kElements, false, true, kNeighbour>}}, split, planner);
+    if (!split && (!layout || layout->splits_rows())) return kTooWide;
+    if (split && (!layout || layout->per_row.blocks > max_row_parts(norm.shape)))
+      return "the parts would be too short";
+    const auto launch = [&](Pass pass) {
+      planner.launch(persistent_forward_kernel<F, kElements, false, true, kNeighbour>,
+                     layout->launch_shape(), *layout, norm, pass, parts);
+    };
+    if (split) {
+      launch(Pass::kMeasure);
+      merge_groups({norm.shape.segments * norm.shape.rows, layout->per_row.blocks}, parts, planner);
+    }
+    launch(split ? Pass::kApply : Pass::kWhole);
+    return kPlanned;
+  };
+  return with_format(planner.dtypes, [&](auto format) {
+    return with_neighbour(norm.neighbours, [&](auto tag) { return plan(format, tag); });
+  });
+}
+
 Refusal plan_whole(const RowNormForward& norm, Planner& planner) {
+  if (norm.neighbours.kind() != Neighbour::kNone) return plan_two_chunks(norm, false, planner);
   return with_format(planner.dtypes, [&]<typename F>(F) {
     if constexpr (F::kChunk == 2) {
       return plan_whole_rows<F, false, 8>(norm, planner);
@@ -101,24 +142,12 @@ Refusal plan_whole(const RowNormForward& norm, Planner& planner) {
 }
 
 Refusal plan_split(const RowNormForward& norm, Planner& planner) {
-  const Array parts =
-      RowNormForwardScratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
-  return with_format(planner.dtypes, [&]<typename F>(F) -> Refusal {
-    constexpr int kElements = 2 * F::kChunk;
-    const auto layout = tuning::persistent_rows(
-        norm, {{kElements, kBound<F, kElements, false, true>}}, true, planner);
-    if (!layout || layout->per_row.blocks > max_row_parts(norm.shape))
-      return "the parts would be too short";
-    const auto kernel = persistent_forward_kernel<F, kElements, false, true>;
-    planner.launch(kernel, layout->launch_shape(), *layout, norm, Pass::kMeasure, parts);
-    merge_groups({norm.shape.segments * norm.shape.rows, layout->per_row.blocks}, parts, planner);
-    planner.launch(kernel, layout->launch_shape(), *layout, norm, Pass::kApply, parts);
-    return kPlanned;
-  });
+  return plan_two_chunks(norm, true, planner);
 }
 
 constexpr Features kTakes =
-    "centered pivot offset bias activation residual total segments mixed_dtypes float64";
+    "centered pivot offset bias activation residual total segments mixed_dtypes float64 gate "
+    "gate_first cos sin table_repeats update_scale";
 
 }  // namespace
 

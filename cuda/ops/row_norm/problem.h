@@ -1,11 +1,41 @@
-// Layer and RMS norm over the last axis of [segments, rows, width], with an optional residual.
+// Layer and RMS norm over the last axis of [segments, rows, width], with what stands beside them.
 #pragma once
 
+#include "device/divisor.h"
 #include "layouts/persistent_rows.h"
 #include "ops/norm/affine.h"
 #include "plan/plan.h"
 
 namespace jax_norms {
+
+// What a norm takes in besides a plain residual. It has at most one, and kernels for each.
+enum class Neighbour { kNone, kGate, kRotary, kUpdateScale };
+
+// Tables [outer, inner, width / 2]. The norm's rows, counted across segments, go through each run
+// of `inner` entries `repeats` times, and start again after the last run.
+struct RotaryTables {
+  Array cos, sin;
+  Divisor outer, repeats, inner;
+
+  __host__ __device__ uint32_t row_for(uint32_t row) const {
+    const uint32_t pass = inner.quotient(row), run = repeats.quotient(pass);
+    return (run - outer.quotient(run) * outer.value() - pass) * inner.value() + row;
+  }
+};
+
+struct Neighbours {
+  Array gate;
+  bool gate_first;
+  Parameter update_scale;
+  RotaryTables rotary;
+
+  Neighbour kind() const {
+    return gate                  ? Neighbour::kGate
+           : rotary.cos          ? Neighbour::kRotary
+           : update_scale.values ? Neighbour::kUpdateScale
+                                 : Neighbour::kNone;
+  }
+};
 
 struct RowNormForward {
   RowsShape shape;
@@ -15,6 +45,7 @@ struct RowNormForward {
   Array x, residual;
   Array y, total;
   Statistics statistics;
+  Neighbours neighbours;
 
   // The usual RMS norm, which has kernels of its own with fewer registers and instructions.
   bool plain() const {
@@ -29,20 +60,23 @@ struct RowNormBackward {
   Statistics statistics;
   Array x;  // What was normalized: the total, if there was a residual.
   Array d_y, d_total;
-  Array d_x, d_residual;  // The same values, each in its own dtype.
+  Array d_x, d_residual;  // The same values but for the update's scale, each in its own dtype.
   Array d_scale, d_bias;
+  Neighbours neighbours;
+  Array update;  // What `update_scale` multiplied. Only its gradient needs that.
+  Array d_gate, d_update_scale;
 
-  bool reduces_rows() const { return d_x || d_residual; }
+  __host__ __device__ bool reduces_rows() const {
+    return d_x || d_residual || d_update_scale || (d_gate && neighbours.gate_first);
+  }
 };
 
 // A row too wide for a block or a cluster takes two passes, with a merge between them.
 enum class Pass : int { kWhole, kMeasure, kApply };
 
-// Such a row gives each block at least this many columns, on average.
-constexpr int64_t kMinSplitColumns = 512;
-
-inline int64_t max_row_parts(RowsShape shape) {
-  return shape.width < 2 * kMinSplitColumns ? 0 : shape.width / kMinSplitColumns;
+// Such a row gives each block at least `columns`, on average.
+inline int64_t max_row_parts(RowsShape shape, int64_t columns = 512) {
+  return shape.width < 2 * columns ? 0 : shape.width / columns;
 }
 
 struct RowNormForwardScratch {
@@ -53,18 +87,22 @@ struct RowNormForwardScratch {
 };
 
 struct RowNormBackwardScratch {
-  RowNormBackwardScratch(Scratch& scratch, RowsShape shape, DType compute) {
+  // With neighbours a block prefetches more arrays, so it may have room for fewer columns.
+  RowNormBackwardScratch(Scratch& scratch, RowsShape shape, DType compute, bool neighbours)
+      : most_parts(neighbours ? max_row_parts(shape, 256) : max_row_parts(shape)) {
     const int64_t workers = max_summing_workers(shape);
     const int64_t sums = workers > 1 ? shape.segments * workers * shape.width : 0;
-    const int64_t count = shape.segments * shape.rows * max_row_parts(shape);
+    const int64_t count = shape.segments * shape.rows * most_parts;
     parts[0] = parts[1] = scratch.take(2 * count, compute);
     if (parts[0]) parts[1].data = parts[0].as<char>() + count * bytes_of(compute);
     d_scale = scratch.take(sums, compute);
     d_bias = scratch.take(sums, compute);
+    d_update_scale = scratch.take(neighbours * sums, compute);
   }
 
-  Array parts[2];         // Two sums over each block's part of each row.
-  Array d_scale, d_bias;  // Each worker's partial sums.
+  int64_t most_parts;
+  Array parts[2];                         // Two sums over each block's part of each row.
+  Array d_scale, d_bias, d_update_scale;  // Each worker's partial sums.
 };
 
 namespace row_norm {

@@ -2,13 +2,13 @@
 // It takes only widths that are whole chunks, and reads the parameters anew for each row.
 #include <array>
 
-#include "ops/row_norm/steps.cuh"
+#include "ops/row_norm/neighbours.cuh"
 #include "plan/tuning.h"
 
 namespace jax_norms::row_norm {
 namespace {
 
-template <typename F, int kChunks, bool kPlain>
+template <typename F, int kChunks, bool kPlain, Neighbour kNeighbour = Neighbour::kNone>
 __global__ void __launch_bounds__(kMaxRegistersBlock,
                                   is_light(kPlain, F::kChunk) && kChunks == kMaxRegisterChunks ? 2
                                                                                                : 0)
@@ -22,8 +22,11 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
   const bool exists = row < static_cast<uint32_t>(norm.shape.rows);
   const uint32_t width = static_cast<uint32_t>(norm.shape.width) / F::kChunk * F::kChunk;
   const uint32_t column = rank * F::kChunk;
-  const Run run =
-      Run::at(uint64_t{row} * width, column, shape.threads * F::kChunk, 0, exists ? width : 0);
+  // To rotate, a thread has the same chunk of each half.
+  constexpr bool kPairs = kNeighbour == Neighbour::kRotary;
+  const uint32_t spacing = kPairs ? width / 2 : shape.threads * F::kChunk;
+  const bool busy = exists && (!kPairs || column < spacing);
+  const Run run = Run::at(uint64_t{row} * width, column, spacing, 0, busy ? width : 0);
 
   Bits bits[kChunks];
   run.load_bits(norm.x, bits);
@@ -39,15 +42,15 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
 #pragma unroll
   for (Real& value : bias) value = 0;
   load_parameters(0);
+  const auto rotation = start_rotation<kNeighbour>(norm, run, column, row);
 
-  Real x[Run::kCount];
-  if (norm.residual) {
-    Bits residual_bits[kChunks];
-    Real residual[Run::kCount];
-    run.load_bits(norm.residual, residual_bits);
+  Real x[Run::kCount], second[Run::kCount];
+  if (const Array array = second_input<kNeighbour>(norm); array || kNeighbour == Neighbour::kGate) {
+    Bits second_bits[kChunks];
+    run.load_bits(array, second_bits);
     unpack<F>(norm.x, bits, x);
-    unpack<F>(norm.residual, residual_bits, residual);
-    add_residual(norm, run, true, x, residual);
+    unpack<F>(array, second_bits, second);
+    prologue<kNeighbour>(norm, run, {run, 0, column}, true, x, second);
   } else {
     unpack<F>(norm.x, bits, x);
   }
@@ -64,7 +67,9 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
     x[i] =
         kPlain ? x[i] * rstd * factor : fma((x[i] - moments.offset) * rstd, factor, bias[within]);
   }
-  if (!kPlain) activate(norm.affine.activation, x);
+  epilogue<kNeighbour, kPlain>(norm, x, second, [&](auto& y) {
+    if constexpr (kPairs) rotation.template apply_to_pairs<false>(y);
+  });
   run.store(norm.y, x);
   if (exists && rank == 0) save_statistics(norm.statistics, row, rstd, moments);
 }
@@ -79,13 +84,22 @@ Refusal plan(const RowNormForward& norm, Planner& planner) {
   if (width % planner.dtypes.chunk() != 0) return "the rows are not whole chunks";
   if (rows >> 31) return "there are too many rows";
   const int64_t row_chunks = width / planner.dtypes.chunk();
-  const int chunks = tuning::register_chunks(norm, planner);
+  const Neighbour neighbour = norm.neighbours.kind();
+  if (neighbour != Neighbour::kNone && !norm.plain())
+    return "it has kernels with neighbours only for plain RMS norm";
+  if (neighbour == Neighbour::kRotary && row_chunks % 2 != 0)
+    return "the halves are not whole chunks";
+  const int chunks = neighbour == Neighbour::kNone ? tuning::register_chunks(norm, planner) : 2;
   const RowThreads per_row = spread_row(ceil_div(row_chunks, chunks), kMaxRegistersBlock, 1, rows);
   if (per_row.blocks > 1) return "a row does not fit the registers of a block";
   with_float_format(planner.dtypes, [&]<typename F>(F) {
-    planner.launch((norm.plain() ? kKernels<F, true> : kKernels<F, false>)[chunks - 1],
-                   per_row.launch_shape(rows), per_row, norm.epsilon, norm.affine.scale_offset,
-                   norm);
+    const auto kernel = neighbour == Neighbour::kGate
+                            ? row_in_registers_kernel<F, 2, true, Neighbour::kGate>
+                        : neighbour == Neighbour::kRotary
+                            ? row_in_registers_kernel<F, 2, true, Neighbour::kRotary>
+                            : (norm.plain() ? kKernels<F, true> : kKernels<F, false>)[chunks - 1];
+    planner.launch(kernel, per_row.launch_shape(rows), per_row, norm.epsilon,
+                   norm.affine.scale_offset, norm);
   });
   return kPlanned;
 }
@@ -95,7 +109,9 @@ Refusal plan(const RowNormForward& norm, Planner& planner) {
 const Family<RowNormForward> kRowInRegisters = {
     .name = "row_in_registers",
     .needs = "scale y",
-    .takes = "centered pivot offset bias activation residual total mixed_dtypes",
+    .takes =
+        "centered pivot offset bias activation residual total mixed_dtypes gate gate_first cos sin "
+        "table_repeats",
     .plan = plan};
 
 }  // namespace jax_norms::row_norm

@@ -120,7 +120,8 @@ def _one_problem_a_device(
     arrays = {name: split(array) for name, array in operands.items()}
     main = arrays[kernel.main]
     for name, array in arrays.items():
-        arrays[name] = broadcast_like(array, main, split_frame, kernel.operands[name])
+        if name not in kernel.tables:
+            arrays[name] = broadcast_like(array, main, split_frame, kernel.operands[name])
     return split_frame, arrays, origins
 
 

@@ -127,6 +127,12 @@ class Arguments:
             raise self.wrong_value(name, f"be one of {', '.join(map(repr, choices))}", repr(value))
         return value
 
+    def flag(self, name: str, value: Any) -> bool:
+        self.static(name, value)
+        if not isinstance(value, bool | np.bool_):
+            raise self.wrong_type(name, "be True or False", repr(value))
+        return bool(value)
+
     def implementation(self, value: Implementation) -> Implementation:
         return self.choice("implementation", value, (None, "cuda", "xla"))
 

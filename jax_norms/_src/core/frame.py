@@ -6,6 +6,7 @@ that runs the kernel, after sharding has been decided.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -83,6 +84,26 @@ class Frame:
     def flatten(self, array: jax.Array, dims: Dims) -> jax.Array:
         """Gives `array` one axis for each of `dims`. It is free if the roles are in that order."""
         return array.transpose(self._order(dims)).reshape(self.flat_shape(dims, array.shape))
+
+    def flatten_table(self, table: jax.Array, dims: Dims, full: Shape) -> jax.Array:
+        """Like `flatten`, with `[outer, repeats, inner]` in place of the segments and the rows.
+
+        The rows of `full` go through that array again and again. Its second axis is a broadcast,
+        which XLA never makes if a launch takes only the first entry and the size.
+        """
+        axes = [axis for axis in self.axes(SEGMENTS, ROWS) if full[axis] > 1]
+
+        def spans(axis: int) -> bool:
+            return table.shape[axis] > 1
+
+        inner = list(itertools.takewhile(spans, reversed(axes)))
+        others = list(itertools.dropwhile(lambda a: not spans(a), axes[: len(axes) - len(inner)]))
+        repeats = list(itertools.takewhile(lambda a: not spans(a), reversed(others)))
+        outer = others[: len(others) - len(repeats)]
+        shape = tuple(full[axis] if axis in others else n for axis, n in enumerate(table.shape))
+        sizes = (math.prod(full[axis] for axis in run) for run in (outer, repeats, inner))
+        flat = self.flatten(jnp.broadcast_to(table, shape), dims)
+        return flat.reshape(*sizes, *flat.shape[2:])
 
     def unflatten(self, array: jax.Array, dims: Dims, shape: Shape) -> jax.Array:
         order = self._order(dims)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -42,6 +42,10 @@ class Kernel:
       reference_cost: What to warn of when the reference has to run, if it costs more than speed.
       for_device: `(options, device) -> options`, for a launch that depends on the kind of GPU. It
         is not called if that is unknown, as it is to an export.
+      tables: Operands that span rows but may have size 1 on any axis of them, and stay so small.
+        A launch gets them as `Frame.flatten_table` lays them out, and gives each row's gradient.
+      unread: `(options, wanted) -> operands` that such a call does without, so that nothing is
+        saved for them.
     """
 
     name: str
@@ -55,6 +59,8 @@ class Kernel:
     portable: bool = False
     reference_cost: str | None = None
     for_device: Callable[[Any, Any], Any] | None = None
+    tables: tuple[str, ...] = ()
+    unread: Callable[[Any, Collection[str]], Collection[str]] = lambda options, wanted: ()
 
     @property
     def main(self) -> str:
@@ -83,7 +89,9 @@ class Call:
         wanted: Iterable[str],
     ) -> tuple["Call", list[jax.Array]]:
         """The call for those of the `wanted` results that the kernel has, and its operands."""
-        given = tuple(name for name in kernel.operands if name in operands)
+        wanted = tuple(wanted)
+        unread = kernel.unread(options, wanted)
+        given = tuple(name for name in kernel.operands if name in operands and name not in unread)
         arrays = [operands[name] for name in given]
         available = _all_results.eval_shape(cls(kernel, frame, options, given, (), None), *arrays)
         names = set(available).intersection(wanted)
@@ -127,7 +135,9 @@ class Call:
         local_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
         results = jax.eval_shape(self.reference, *local_types)
         flat = {
-            name: frame.flatten(_spread_unless_shared(frame, x, dims, full), dims)
+            name: frame.flatten_table(x, dims, full)
+            if name in self.kernel.tables
+            else frame.flatten(_spread_unless_shared(frame, x, dims, full), dims)
             for name, x, dims in zip(self.given, operands, self.operand_dims, strict=True)
         }
         described = list(zip(self.wanted, results, self.result_dims, strict=True))

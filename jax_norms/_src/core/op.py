@@ -83,6 +83,11 @@ def _dense(cotangent: Any) -> jax.Array:
     return cotangent
 
 
+def _summed_like(gradient: jax.Array, table: jax.Array) -> jax.Array:
+    shared = [axis for axis, size in enumerate(table.shape) if size != gradient.shape[axis]]
+    return gradient.sum(shared, keepdims=True)
+
+
 def _scaled(gradient: jax.Array, scale: jax.Array, keeps_zeros: bool) -> jax.Array:
     product = (gradient.astype(scale.dtype) * scale).astype(gradient.dtype)
     if not keeps_zeros:
@@ -116,7 +121,7 @@ class Op:
 
     Attributes:
       outputs: The differentiable results of `forward`. All but the first may be absent.
-      saved_as: Results that the backward kernel takes under another name, when they exist.
+      saved_as: Operands and results that the backward kernel takes under another name.
       plain_whole: Roles that even the reference needs whole, or JAX refuses to type it.
       bind: What applies the two kernels: `composite.bind` if they are composites.
     """
@@ -152,9 +157,10 @@ class Op:
         def forward(primals: Mapping[str, Any]) -> tuple[Arrays, Any]:
             arrays, marks = _split(primals)
             results = run(self.forward, arrays, [*self.outputs, *self.backward.operands])
-            renamed = {new: results[old] for old, new in self.saved_as.items() if old in results}
-            known = arrays | results | renamed
-            saved = {name: known[name] for name in self.backward.operands if name in known}
+            known = arrays | results
+            known |= {new: known[old] for old, new in self.saved_as.items() if old in known}
+            unread = self.backward.unread(options, self.backward.results)
+            saved = {n: known[n] for n in self.backward.operands if n in known and n not in unread}
             return self._outputs(results), (saved, marks)
 
         def backward(residuals: Any, cotangents: Arrays) -> tuple[dict[str, jax.Array | None]]:
@@ -166,6 +172,8 @@ class Op:
             }
             wanted = {name: f"d_{name}" for name in _perturbed(marks)}
             gradients = run(self.backward, saved | given, wanted.values())
+            for name in (name for name in self.backward.tables if name in wanted):
+                gradients[wanted[name]] = _summed_like(gradients[wanted[name]], saved[name])
             return (dict.fromkeys(marks) | {name: gradients[d] for name, d in wanted.items()},)
 
         outputs = with_rules(primal, forward, backward, aligned.operands, symbolic_zeros=True)

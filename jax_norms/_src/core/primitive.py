@@ -109,15 +109,15 @@ def with_mapped_axis(
     call: Call,
     position: int,
 ) -> list[jax.Array]:
-    """The operands with that axis at `position`. It has size 1 in a parameter that is shared."""
+    """The operands with that axis at `position`. It has size 1 in a shared parameter or table."""
 
-    def place(operand: jax.Array, axis: int | None, dims: Sequence[str]) -> jax.Array:
-        if axis is None and ROWS not in dims:
+    def place(operand: jax.Array, axis: int | None, name: str) -> jax.Array:
+        if axis is None and (ROWS not in call.kernel.operands[name] or name in call.kernel.tables):
             return jnp.expand_dims(operand, position)
         at_front = batching.bdim_at_front(operand, axis, mapped.size, mapped.explicit_mesh_axis)
         return jnp.moveaxis(at_front, 0, position)
 
-    return list(map(place, operands, axes, call.operand_dims))
+    return list(map(place, operands, axes, call.given))
 
 
 def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -44,14 +44,20 @@ class Affine:
         return x.astype(compute), dataclasses.replace(self, dtype=compute), compute
 
     def __call__(
-        self, normalized: jax.Array, scale: jax.Array | None, bias: jax.Array | None
+        self,
+        normalized: jax.Array,
+        scale: jax.Array | None,
+        bias: jax.Array | None,
+        residual: jax.Array | None = None,
     ) -> jax.Array:
-        """The result before it is rounded."""
+        """The result before it is rounded. A `residual` joins it before the activation."""
         y = normalized
         if scale is not None:
             y = y * (scale + self.scale_offset)
         if bias is not None:
             y = y + bias
+        if residual is not None:
+            y = y + residual.astype(y.dtype)
         return y if self.activation is None else getattr(jax.nn, self.activation)(y)
 
     @property

@@ -38,6 +38,7 @@ def batch_norm_inference(
     var: ArrayLike | None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
+    residual: ArrayLike | None = None,
     activation: Activation = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
@@ -52,17 +53,20 @@ def batch_norm_inference(
       var: Of shape `[C]`. None means 1.
       channel_axis: The axis of the channels.
       epsilon: Finite and positive.
+      residual: Of the shape of `x`. It is added before the activation, as a ResNet block ends.
       activation: `"relu"` or `"silu"`, applied last.
       dtype: The dtype of the result, by default that of `x`.
       implementation: `"cuda"` or `"xla"`. By default, the faster on NVIDIA GPUs, and XLA elsewhere.
 
     Returns:
-      `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`.
+      `activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)`.
     """
     check = Arguments("batch_norm_inference")
-    x, axis, options = _checked(check, x, channel_axis, epsilon, activation, dtype)
+    x, residual, axis, options = _checked(
+        check, x, residual, channel_axis, epsilon, activation, dtype
+    )
     vectors = checked_vectors(check, x.shape[axis], scale=scale, bias=bias, mean=mean, var=var)
-    return use(check, implementation, _infer, x, vectors, axis, options)
+    return use(check, implementation, _infer, x, residual, vectors, axis, options)
 
 
 def batch_norm_training(
@@ -73,6 +77,7 @@ def batch_norm_training(
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     axis_name: Hashable | None = None,
+    residual: ArrayLike | None = None,
     activation: Activation = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
@@ -89,7 +94,9 @@ def batch_norm_training(
       have shape `[C]` and are at least float32. Those of an empty batch are 0.
     """
     check = Arguments("batch_norm_training")
-    x, axis, options = _checked(check, x, channel_axis, epsilon, activation, dtype)
+    x, residual, axis, options = _checked(
+        check, x, residual, channel_axis, epsilon, activation, dtype
+    )
     vectors = checked_vectors(check, x.shape[axis], scale=scale, bias=bias)
     check.static("axis_name", axis_name)
     if axis_name is not None:
@@ -99,37 +106,55 @@ def batch_norm_training(
         except (NameError, TypeError):
             need = "name an axis of an enclosing vmap or shard_map"
             raise check.wrong_value("axis_name", need, repr(axis_name)) from None
-    return use(check, implementation, _train, x, vectors, axis, options, axis_name)
+    return use(check, implementation, _train, x, residual, vectors, axis, options, axis_name)
 
 
 def _checked(
     check: Arguments,
     x: ArrayLike,
+    residual: ArrayLike | None,
     channel_axis: int,
     epsilon: float,
     activation: Activation,
     dtype: Any,
-) -> tuple[jax.Array, int, ApplyOptions]:
+) -> tuple[jax.Array, jax.Array | None, int, ApplyOptions]:
     x = check.floating("x", x)
+    if residual is not None:
+        residual = check.floating("residual", residual)
+        check.shaped("residual", residual, x.shape, "that of x")
     options = ApplyOptions(
         checked_epsilon(check, epsilon, x), Affine.checked(check, x, activation, dtype)
     )
-    return x, check.axis("channel_axis", channel_axis, x.shape), options
+    return x, residual, check.axis("channel_axis", channel_axis, x.shape), options
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 5))
-def _infer(
-    x: jax.Array, vectors: Arrays, axis: int, options: ApplyOptions, implementation: Implementation
-) -> jax.Array:
-    operands, affine = channel_operands(x, vectors, axis, options.affine)
+def _for_kernels(
+    x: jax.Array, residual: jax.Array | None, vectors: Arrays, axis: int, options: ApplyOptions
+) -> tuple[Frame, ApplyOptions, Arrays]:
+    operands, affine = channel_operands(x, vectors, axis, options.affine, residual)
+    residual_dtypes = () if residual is None else (operands["residual"].dtype,)
     frame = Frame.around(x.ndim, [axis], CHANNELS)
-    y = APPLY(frame, ApplyOptions(options.epsilon, affine), implementation, **operands)["y"]
-    return y.astype(options.affine.dtype)
+    return frame, ApplyOptions(options.epsilon, affine, residual_dtypes), operands
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 6))
+@functools.partial(jax.jit, static_argnums=range(3, 6))
+def _infer(
+    x: jax.Array,
+    residual: jax.Array | None,
+    vectors: Arrays,
+    axis: int,
+    options: ApplyOptions,
+    implementation: Implementation,
+) -> jax.Array:
+    dtype = options.affine.dtype
+    frame, options, operands = _for_kernels(x, residual, vectors, axis, options)
+    return APPLY(frame, options, implementation, **operands)["y"].astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=range(3, 7))
 def _train(
     x: jax.Array,
+    residual: jax.Array | None,
     vectors: Arrays,
     axis: int,
     options: ApplyOptions,
@@ -137,8 +162,7 @@ def _train(
     implementation: Implementation,
 ) -> Trained:
     dtype = options.affine.dtype
-    operands, affine = channel_operands(x, vectors, axis, options.affine)
-    frame, options = Frame.around(x.ndim, [axis], CHANNELS), ApplyOptions(options.epsilon, affine)
+    frame, options, operands = _for_kernels(x, residual, vectors, axis, options)
     if implementation == "xla":  # Widened once, so that its two gradients add before they round.
         operands["x"] = operands["x"].astype(compute_dtype(operands["x"].dtype))
     if axis_name is None and implementation != "xla":

@@ -1,11 +1,12 @@
 """The kernels behind batch norm: one measures the batch, and a pair applies given statistics."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.extension import call_target
@@ -21,16 +22,56 @@ _VECTOR = (SEGMENTS, CHANNELS)
 _MOMENTS = ("pivot", "offset", "var")  # The mean is pivot + offset, as in statistics.py.
 _INPUTS = {"x": _DATA, **dict.fromkeys(("scale", "bias", "mean", "offset", "var"), _VECTOR)}
 _BACKWARD_INPUTS = {**_INPUTS, "d_y": _DATA, "slope": _VECTOR, "intercept": _VECTOR}
+RESIDUAL = {"residual": _DATA}
+AFTER_RESIDUAL = {**RESIDUAL, "y": _DATA}
+"""A backward pass takes at most one of these, to find the activation's slope."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ApplyOptions:
     epsilon: float
     affine: Affine
+    residual_dtypes: tuple[np.dtype, ...] = ()  # One, if there is a residual.
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon, **self.affine.attributes}
+
+    def without_activation(self) -> "ApplyOptions":
+        return dataclasses.replace(self, affine=dataclasses.replace(self.affine, activation=None))
+
+
+def unread(options: ApplyOptions, _: Collection[str]) -> Collection[str]:
+    """ReLU goes by the result, which the next layer keeps anyway, and which agrees on every 0."""
+    read = {"relu": "y", "silu": "residual", None: None}[options.affine.activation]
+    return [name for name in AFTER_RESIDUAL if name != read or not options.residual_dtypes]
+
+
+def call_forward(
+    name: str, inputs: Collection[str], options: ApplyOptions, operands: Arrays, results: Any
+) -> Arrays:
+    """Calls the version of a target that the operands need."""
+    version, names = (2, [*inputs, "residual"]) if "residual" in operands else (1, inputs)
+    arrays = list(map(operands.get, names))
+    return call_target(
+        f"jax_norms_{name}_forward_v{version}", arrays, results, **options.attributes
+    )
+
+
+def call_backward(
+    name: str, inputs: Collection[str], options: ApplyOptions, operands: Arrays, results: Any
+) -> Arrays:
+    """Like `call_forward`. The last of the `results` is `d_residual`."""
+    target, arrays = f"jax_norms_{name}_backward", list(map(operands.get, inputs))
+    if third := [operands[name] for name in AFTER_RESIDUAL if name in operands]:
+        return call_target(f"{target}_v2", arrays + third, results, **options.attributes)
+    results = dict(results)
+    d_residual, gradients = results.pop("d_residual"), {}
+    if d_residual is not None:  # There is no activation.
+        gradients["d_residual"] = operands["d_y"].astype(d_residual.dtype)
+    if any(result is not None for result in results.values()):
+        gradients |= call_target(f"{target}_v1", arrays, results, **options.attributes)
+    return gradients
 
 
 def batch_count(frame: Frame, x: jax.Array) -> Any:
@@ -92,8 +133,12 @@ def _rstd(options: ApplyOptions, operands: Arrays) -> jax.Array:
 
 
 def _forward_reference(frame: Frame, options: ApplyOptions, **operands: jax.Array) -> Arrays:
-    y = options.affine(_normalized(options, operands), operands.get("scale"), operands.get("bias"))
-    return {"y": y.astype(options.affine.dtype)}
+    affine, terms = options.affine, [operands.get(name) for name in ("scale", "bias", "residual")]
+    if "residual" in operands and affine.activation == "relu":
+        # Rounding first gives the same result, and a gradient of 0 wherever that is 0.
+        linear = options.without_activation().affine(_normalized(options, operands), *terms)
+        return {"y": jax.nn.relu(linear.astype(affine.dtype))}
+    return {"y": affine(_normalized(options, operands), *terms).astype(affine.dtype)}
 
 
 def _backward_reference(
@@ -102,22 +147,27 @@ def _backward_reference(
     d_y: jax.Array,
     slope: jax.Array | None = None,
     intercept: jax.Array | None = None,
+    y: jax.Array | None = None,
     **operands: jax.Array,
 ) -> Arrays:
     """Also adds `slope * normalized + intercept` to `d_x`: what flows through batch statistics."""
     dtype = operands["x"].dtype
     operands["x"] = operands["x"].astype(compute_dtype(dtype))
+    if y is not None:
+        d_y = jnp.where(y > 0, d_y, 0)
+        options = options.without_activation()
     gradients = pull_back(
         lambda **given: _forward_reference(frame, options, **given)["y"], d_y, **operands
     )
+    for residual_dtype in options.residual_dtypes:
+        gradients.setdefault("d_residual", d_y.astype(residual_dtype))
     if slope is not None and intercept is not None:
         gradients["d_x"] += slope * _normalized(options, operands) + intercept
     return gradients | {"d_x": gradients["d_x"].astype(dtype)}
 
 
 def _launch_forward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
-    arrays = [operands.get(name) for name in _INPUTS]
-    return call_target("jax_norms_batch_norm_forward_v1", arrays, types, **options.attributes)
+    return call_forward("batch_norm", _INPUTS, options, operands, types)
 
 
 def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
@@ -125,16 +175,13 @@ def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> A
         return next((types[name] for name in names if name in types), None)
 
     # The kernel's two sums give the gradients of the statistics too.
-    results = call_target(
-        "jax_norms_batch_norm_backward_v1",
-        [operands.get(name) for name in _BACKWARD_INPUTS],
-        {
-            "d_x": types.get("d_x"),
-            "d_scale": first_of("d_scale", "d_var"),
-            "d_bias": first_of("d_bias", "d_mean", "d_offset"),
-        },
-        **options.attributes,
-    )
+    wanted = {
+        "d_x": types.get("d_x"),
+        "d_scale": first_of("d_scale", "d_var"),
+        "d_bias": first_of("d_bias", "d_mean", "d_offset"),
+        "d_residual": types.get("d_residual"),
+    }
+    results = call_backward("batch_norm", _BACKWARD_INPUTS, options, operands, wanted)
     rstd = _rstd(options, operands)
     gain = rstd * operands.get("scale", 1)
     if "d_bias" in results:
@@ -157,7 +204,7 @@ MOMENTS = Kernel(
 APPLY = Op(
     forward=Kernel(
         "batch_norm_forward",
-        operands=_INPUTS,
+        operands=_INPUTS | RESIDUAL,
         results={"y": _DATA},
         whole=(),
         reference=_forward_reference,
@@ -165,11 +212,12 @@ APPLY = Op(
     ),
     backward=Kernel(
         "batch_norm_backward",
-        operands=_BACKWARD_INPUTS,
-        results={f"d_{name}": dims for name, dims in _INPUTS.items()},
+        operands=_BACKWARD_INPUTS | AFTER_RESIDUAL,
+        results={f"d_{name}": dims for name, dims in (_INPUTS | RESIDUAL).items()},
         whole=(),
         reference=_backward_reference,
         launch=_launch_backward,
+        unread=unread,
     ),
     outputs=("y",),
 )

@@ -6,22 +6,26 @@ import jax
 
 from jax_norms._src.core import composite
 from jax_norms._src.core.composite import Composite
-from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import Frame
 from jax_norms._src.core.kernel import Arrays, Implementation, Types
 from jax_norms._src.core.op import Op
 from jax_norms._src.core.primitive import bind
 from jax_norms._src.norms.batch_norm_kernels import (
+    AFTER_RESIDUAL,
     APPLY,
     MOMENTS,
+    RESIDUAL,
     ApplyOptions,
     as_operands,
     batch_count,
+    call_backward,
+    call_forward,
+    unread,
 )
 
 _INPUTS = {name: APPLY.forward.operands[name] for name in ("x", "scale", "bias")}
 _OUTPUTS = {**APPLY.forward.results, **MOMENTS.results}
-_GRADIENTS = {f"d_{name}": dims for name, dims in _INPUTS.items()}
+_GRADIENTS = {f"d_{name}": dims for name, dims in (_INPUTS | RESIDUAL).items()}
 _BACKWARD_INPUTS = {**_INPUTS, **MOMENTS.results, "d_y": _OUTPUTS["y"]}
 # The pivot is a constant, so the offset has the whole of the mean's cotangent.
 _MOMENT_COTANGENTS = {f"d_{name}": _OUTPUTS[name] for name in ("offset", "var")}
@@ -48,31 +52,23 @@ def _backward_steps(
     deviation = jax.lax.sqrt(operands["var"] + options.epsilon)
     count = batch_count(frame, operands["x"])
     terms = {"slope": d_var * deviation * (2 / count), "intercept": d_mean / count}
-    return gradients | run(terms, "d_x")
+    return gradients | run(terms, "d_x", "d_residual")
 
 
 def _launch_forward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
-    return call_target(
-        "jax_norms_batch_training_forward_v1",
-        [operands.get(name) for name in _INPUTS],
-        {name: types.get(name) for name in _OUTPUTS},
-        **options.attributes,
-    )
+    results = {name: types.get(name) for name in _OUTPUTS}
+    return call_forward("batch_training", _INPUTS, options, operands, results)
 
 
 def _launch_backward(options: ApplyOptions, operands: Arrays, types: Types) -> Arrays:
-    return call_target(
-        "jax_norms_batch_training_backward_v1",
-        [operands.get(name) for name in _BACKWARD_INPUTS],
-        {name: types.get(name) for name in _GRADIENTS},
-        **options.attributes,
-    )
+    results = {name: types.get(name) for name in _GRADIENTS}
+    return call_backward("batch_training", _BACKWARD_INPUTS, options, operands, results)
 
 
 TRAIN = Op(
     forward=Composite(
         "batch_training_forward",
-        operands=_INPUTS,
+        operands=_INPUTS | RESIDUAL,
         results=_OUTPUTS,
         whole=(),
         reference=functools.partial(_forward_steps, implementation="xla"),
@@ -81,12 +77,13 @@ TRAIN = Op(
     ),
     backward=Composite(
         "batch_training_backward",
-        operands=_BACKWARD_INPUTS | _MOMENT_COTANGENTS,
+        operands=_BACKWARD_INPUTS | AFTER_RESIDUAL | _MOMENT_COTANGENTS,
         results=_GRADIENTS,
         whole=(),
         reference=functools.partial(_backward_steps, implementation="xla"),
         steps=_backward_steps,
         launch=_launch_backward,
+        unread=unread,
         only_in_steps=tuple(_MOMENT_COTANGENTS),
     ),
     outputs=tuple(_OUTPUTS),

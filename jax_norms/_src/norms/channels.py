@@ -19,10 +19,20 @@ def checked_vectors(check: Arguments, channels: int, **vectors: ArrayLike | None
 
 
 def channel_operands(
-    x: jax.Array, vectors: Arrays, axis: int, affine: Affine
+    x: jax.Array, vectors: Arrays, axis: int, affine: Affine, residual: jax.Array | None = None
 ) -> tuple[Arrays, Affine]:
-    """`x` and the vectors in the dtypes and the rank that kernels take, and what those return."""
-    x, affine, compute = affine.for_kernel(x)
-    others = [a for a in range(x.ndim) if a != axis]
-    expanded = {name: jnp.expand_dims(v.astype(compute), others) for name, v in vectors.items()}
-    return {"x": x, **expanded}, affine
+    """The arrays in the dtypes and the rank that kernels take, and what those return.
+
+    A vector of rank 2 has its first axis on that of `x`.
+    """
+    data = {} if residual is None else {"residual": residual}
+    x, affine, compute = affine.for_kernel(x, *(array.dtype for array in data.values()))
+    if compute == jnp.float64:
+        data = {name: array.astype(compute) for name, array in data.items()}
+    expanded = {
+        name: jnp.expand_dims(
+            v.astype(compute), [a for a in range(v.ndim - 1, x.ndim) if a != axis]
+        )
+        for name, v in vectors.items()
+    }
+    return {"x": x, **data, **expanded}, affine

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from jax_norms._src.core import sharding
 from jax_norms._src.core.arguments import Arguments, ArrayLike, compute_dtype
 from jax_norms._src.core.extension import call_target
 from jax_norms._src.core.frame import ROWS, SEGMENTS, Frame
@@ -15,7 +16,7 @@ from jax_norms._src.core.kernel import Arrays, Implementation, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.core.uses import use
 from jax_norms._src.norms.affine import Activation, Affine, checked_epsilon
-from jax_norms._src.norms.channels import CHANNELS, channel_operands, checked_vectors
+from jax_norms._src.norms.channels import CHANNELS, channel_operands
 from jax_norms._src.norms.statistics import STATISTICS, normalize
 
 
@@ -35,8 +36,8 @@ def group_norm(
 
     Args:
       x: A floating array whose first axis is the batch.
-      scale: Of shape `[C]`.
-      bias: Of shape `[C]`.
+      scale: Of shape `[C]`, or `[B, C]` for one set a sample, as a U-Net's time embedding gives.
+      bias: Shaped by the same rule.
       num_groups: Divides the number of channels.
       channel_axis: Any axis but the first.
       epsilon: Finite and positive.
@@ -96,7 +97,14 @@ def _norm(
     check.reducible("each group of x", math.prod(group_shape), x.shape)
 
     options = _Options(group_size, checked_epsilon(check, epsilon, x), affine)
-    vectors = checked_vectors(check, channels, scale=scale, bias=bias)
+    given = {"scale": scale, "bias": bias}
+    vectors = {name: check.real(name, v) for name, v in given.items() if v is not None}
+    for name, vector in vectors.items():
+        if vector.shape not in ((channels,), (1, channels), (x.shape[0], channels)):
+            need = (
+                f"have shape {(channels,)} (one entry for each channel), or {x.shape[0], channels}"
+            )
+            raise check.wrong_value(name, need, vector.shape)
     return use(check, implementation, _apply, x, vectors, axis, options)
 
 
@@ -118,8 +126,11 @@ class _Options:
 def _apply(
     x: jax.Array, vectors: Arrays, axis: int, options: _Options, implementation: Implementation
 ) -> jax.Array:
-    frame = Frame((ROWS, *[_BEFORE] * (axis - 1), CHANNELS, *[_AFTER] * (x.ndim - axis - 1)))
+    batch = SEGMENTS if any(v.ndim == 2 and v.shape[0] != 1 for v in vectors.values()) else ROWS
+    frame = Frame((batch, *[_BEFORE] * (axis - 1), CHANNELS, *[_AFTER] * (x.ndim - axis - 1)))
     operands, affine = channel_operands(x, vectors, axis, options.affine)
+    for name in vectors:
+        operands[name] = sharding.broadcast_like(operands[name], x, frame, _INPUTS[name])
     kernel_options = dataclasses.replace(options, affine=affine)
     y = _GROUP_NORM(frame, kernel_options, implementation, **operands)["y"]
     return y.astype(options.affine.dtype)
@@ -162,8 +173,10 @@ def _launch_forward(options: _Options, operands: Arrays, types: Types) -> Arrays
 
 
 def _launch_backward(options: _Options, operands: Arrays, types: Types) -> Arrays:
+    segments, samples, *_ = operands["x"].shape
     return call_target(
-        "jax_norms_group_norm_backward_v2",
+        # Version 3 has scratch memory for the sums of each sample.
+        f"jax_norms_group_norm_backward_v{3 if segments > 1 and samples == 1 else 2}",
         [operands.get(name) for name in (*_INPUTS, *STATISTICS, "d_y")],
         {f"d_{name}": types.get(f"d_{name}") for name in _INPUTS},
         **options.attributes,

@@ -1,7 +1,7 @@
-"""The kernels behind layer and RMS norm, over any axes and with an optional residual."""
+"""The kernels behind layer and RMS norm, over any axes and with their neighbours."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax_norms._src.core.frame import INNER, ROWS, SEGMENTS, Frame
 from jax_norms._src.core.kernel import Arrays, Call, Kernel, Types
 from jax_norms._src.core.op import Op, pull_back
 from jax_norms._src.norms.affine import Affine
+from jax_norms._src.norms.neighbours import TABLES, gated, rotated, rounded_sum
 from jax_norms._src.norms.statistics import STATISTICS, normalize
 
 WIDTH = "width"
@@ -23,6 +24,7 @@ _DATA = (SEGMENTS, ROWS, WIDTH, INNER)
 _PARAMETER = (SEGMENTS, WIDTH)
 _PER_ROW = dict.fromkeys(STATISTICS, (SEGMENTS, ROWS, INNER))
 _PARAMETER_GRADIENTS = ("d_scale", "d_bias")
+_NEIGHBOURS = {"gate": _DATA, "update_scale": _PARAMETER, **dict.fromkeys(TABLES, _DATA)}
 
 # With no more rows in a segment than this, its parameter gradients are about as large as `x`.
 _FEW_ROWS = 4
@@ -36,30 +38,25 @@ class NormOptions:
     # Of `x`, and of the residual if there is one. A dtype or None would not do in a cache's key,
     # since float64 equals None.
     input_dtypes: tuple[np.dtype, ...]
+    gate_first: bool
+    scales_update: bool
 
     @property
     def attributes(self) -> dict[str, Any]:
         return {"centered": self.centered, **self.affine.attributes}
 
 
-def rounded_sum(x: jax.Array, residual: jax.Array) -> jax.Array:
-    compute = compute_dtype(x.dtype, residual.dtype)
-    total = x.astype(compute) + residual.astype(compute)
-    if x.dtype != residual.dtype or x.dtype == compute:
-        return total
-    # Without the barrier, XLA would skip the rounding where the total is widened again.
-    return jax.lax.optimization_barrier(total.astype(x.dtype))
-
-
-def _norm(
-    frame: Frame,
-    options: NormOptions,
-    x: jax.Array,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-) -> tuple[jax.Array, Arrays]:
-    normalized, statistics = normalize(x, frame.axes(WIDTH), options.epsilon, options.centered)
-    return options.affine(normalized, scale, bias).astype(options.affine.dtype), statistics
+def _norm(frame: Frame, options: NormOptions, **operands: jax.Array) -> tuple[jax.Array, Arrays]:
+    x, gate, axes = operands["x"], operands.get("gate"), frame.axes(WIDTH)
+    if gate is not None and options.gate_first:
+        x = gated(x, gate)
+    normalized, statistics = normalize(x, axes, options.epsilon, options.centered)
+    y = options.affine(normalized, operands.get("scale"), operands.get("bias"))
+    if gate is not None and not options.gate_first:
+        y = gated(y, gate)
+    if "cos" in operands:
+        y = rotated(y, operands["cos"], operands["sin"], *axes)
+    return y.astype(options.affine.dtype), statistics
 
 
 def _forward_reference(
@@ -67,12 +64,13 @@ def _forward_reference(
     options: NormOptions,
     x: jax.Array,
     residual: jax.Array | None = None,
-    **parameters: jax.Array,
+    update_scale: jax.Array | None = None,
+    **others: jax.Array,
 ) -> Arrays:
     results = {}
     if residual is not None:
-        x = results["total"] = rounded_sum(x, residual)
-    y, statistics = _norm(frame, options, x.astype(compute_dtype(x.dtype)), **parameters)
+        x = results["total"] = rounded_sum(x, residual, update_scale)
+    y, statistics = _norm(frame, options, x=x.astype(compute_dtype(x.dtype)), **others)
     return {"y": y, **results, **statistics}
 
 
@@ -82,42 +80,90 @@ def _backward_reference(
     x: jax.Array,
     d_y: jax.Array,
     d_total: jax.Array | None = None,
-    scale: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    **_statistics: jax.Array,  # Computed again, so that higher derivatives see through them.
+    update: jax.Array | None = None,
+    update_scale: jax.Array | None = None,
+    **others: jax.Array,
 ) -> Arrays:
     x = x.astype(compute_dtype(x.dtype))
-    gradients = pull_back(
-        lambda **primals: _norm(frame, options, **primals)[0], d_y, x=x, scale=scale, bias=bias
-    )
-    d_x = gradients["d_x"] if d_total is None else gradients["d_x"] + d_total.astype(x.dtype)
-    for name, dtype in zip(("d_x", "d_residual"), options.input_dtypes, strict=False):
-        gradients[name] = d_x.astype(dtype)
+    # The statistics are computed again, so that higher derivatives see through them.
+    primals = {name: array for name, array in others.items() if name not in STATISTICS}
+    gradients = pull_back(lambda **given: _norm(frame, options, **given)[0], d_y, x=x, **primals)
+    d_sum = gradients["d_x"] if d_total is None else gradients["d_x"] + d_total.astype(x.dtype)
+    if update is not None:
+        products = d_sum * update.astype(x.dtype)
+        gradients["d_update_scale"] = products.sum(frame.axes(ROWS), keepdims=True)
+    inputs = {"d_x": d_sum if update_scale is None else d_sum * update_scale, "d_residual": d_sum}
+    for name, dtype in zip(inputs, options.input_dtypes, strict=False):
+        gradients[name] = inputs[name].astype(dtype)
     return gradients
 
 
+def _unread(options: NormOptions, wanted: Collection[str]) -> Collection[str]:
+    return () if options.scales_update and "d_update_scale" in wanted else ("update",)
+
+
+def _has_neighbours(operands: Arrays) -> bool:
+    return not operands.keys().isdisjoint(_NEIGHBOURS)
+
+
+def _neighbour_arguments(
+    options: NormOptions, operands: Arrays
+) -> tuple[list[Any], dict[str, Any]]:
+    """The operands and the options that version 2 of the targets adds in both directions."""
+    tables = {
+        name: jnp.split(operands[name], [1], 1)[0].squeeze(1) for name in TABLES if name in operands
+    }
+    repeats = operands["cos"].shape[1] if tables else 1
+    arrays = [(operands | tables).get(name) for name in _NEIGHBOURS]
+    return arrays, {"gate_first": options.gate_first, "table_repeats": repeats}
+
+
 def _rows_forward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
+    arrays = [operands.get(name) for name in ("x", "residual", "scale", "bias")]
+    results = {name: types.get(name) for name in ("y", "total", *STATISTICS)}
+    attributes = {"epsilon": options.epsilon, **options.attributes}
+    if not _has_neighbours(operands):
+        return call_target("jax_norms_row_norm_forward_v1", arrays, results, **attributes)
+    neighbours, more = _neighbour_arguments(options, operands)
     return call_target(
-        "jax_norms_row_norm_forward_v1",
-        [operands.get(name) for name in ("x", "residual", "scale", "bias")],
-        {name: types.get(name) for name in ("y", "total", *STATISTICS)},
-        epsilon=options.epsilon,
-        **options.attributes,
+        "jax_norms_row_norm_forward_v2", arrays + neighbours, results, **attributes, **more
     )
 
 
 def _rows_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
-    if "d_x" in types and "d_residual" in types and len(set(options.input_dtypes)) == 1:
+    alike = len(set(options.input_dtypes)) == 1 and not options.scales_update
+    if "d_x" in types and "d_residual" in types and alike:
         rest = {name: t for name, t in types.items() if name != "d_residual"}
         gradients = _rows_backward(options, operands, rest)
         return gradients | {"d_residual": gradients["d_x"]}
 
+    arrays = [operands.get(name) for name in ("x", "scale", "bias", *STATISTICS, "d_y", "d_total")]
+    results = {name: types.get(name) for name in ("d_x", "d_residual", *_PARAMETER_GRADIENTS)}
+    if not _has_neighbours(operands):
+        return call_target("jax_norms_row_norm_backward_v1", arrays, results, **options.attributes)
+    neighbours, more = _neighbour_arguments(options, operands)
+    arrays += [*neighbours, operands.get("update")]
+    results |= {name: types.get(name) for name in ("d_gate", "d_update_scale")}
     return call_target(
-        "jax_norms_row_norm_backward_v1",
-        [operands.get(name) for name in ("x", "scale", "bias", *STATISTICS, "d_y", "d_total")],
-        {name: types.get(name) for name in ("d_x", "d_residual", *_PARAMETER_GRADIENTS)},
-        **options.attributes,
+        "jax_norms_row_norm_backward_v2", arrays, results, **options.attributes, **more
     )
+
+
+def _in_frame(operands: Arrays) -> Arrays:
+    """The operands of a backward launch, each with the axes of the roles that it lacks."""
+    frame, dims, full = Frame(_DATA), NORM.backward.operands, operands["x"].shape
+    return {
+        name: x.reshape(len(x), *frame.shape_of(dims[name], full)[1:])
+        for name, x in operands.items()
+    }
+
+
+def _table_gradients(options: NormOptions, operands: Arrays, like: jax.ShapeDtypeStruct) -> Arrays:
+    """Those for each row, by XLA, which fuses them with their sum. The tables' values are moot."""
+    framed = _in_frame({name: x for name, x in operands.items() if name not in TABLES})
+    framed |= dict.fromkeys(TABLES, jnp.zeros(like.shape, like.dtype))
+    gradients = _backward_reference(Frame(_DATA), options, **framed)
+    return {f"d_{name}": gradients[f"d_{name}"] for name in TABLES}
 
 
 def _few_rows_backward(options: NormOptions, operands: Arrays, types: Types) -> Arrays:
@@ -125,15 +171,10 @@ def _few_rows_backward(options: NormOptions, operands: Arrays, types: Types) -> 
 
     Without those sums, segments that share parameters launch as one segment of many rows.
     """
-    frame, dims = Frame(_DATA), NORM.backward.operands
-    full = operands["x"].shape
-    framed = {
-        name: x.reshape(len(x), *frame.shape_of(dims[name], full)[1:])
-        for name, x in operands.items()
-    }
+    framed = _in_frame(operands)
     gradients = _parameter_gradients(options, framed)
     if rest := tuple(name for name in types if name not in _PARAMETER_GRADIENTS):
-        call = Call(NORM.backward, frame, options, tuple(framed), rest, "cuda")
+        call = Call(NORM.backward, Frame(_DATA), options, tuple(framed), rest, "cuda")
         gradients |= call.launch_named(*framed.values())
     return gradients
 
@@ -169,9 +210,13 @@ def _launch_backward(options: NormOptions, operands: Arrays, types: Types) -> Ar
     segments, rows, _, inner = operands["x"].shape
     if inner == 1:
         needs_sums = any(name in types for name in _PARAMETER_GRADIENTS)
-        if segments > 1 and rows <= _FEW_ROWS and needs_sums:
+        if segments > 1 and rows <= _FEW_ROWS and needs_sums and not _has_neighbours(operands):
             return _few_rows_backward(options, operands, types)
-        return _without_inner(_rows_backward, options, operands, types)
+        own = {name: t for name, t in types.items() if name.removeprefix("d_") not in TABLES}
+        gradients = _without_inner(_rows_backward, options, operands, own) if own else {}
+        if (table := types.get("d_cos", types.get("d_sin"))) is not None:
+            gradients |= _table_gradients(options, operands, table)
+        return gradients
     return call_target(
         "jax_norms_column_norm_backward_v1",
         [operands.get(name) for name in ("x", "scale", "bias", *STATISTICS, "d_y")],
@@ -198,27 +243,41 @@ def _without_inner(
 NORM = Op(
     forward=Kernel(
         "norm_forward",
-        operands={"x": _DATA, "residual": _DATA, "scale": _PARAMETER, "bias": _PARAMETER},
+        operands={
+            "x": _DATA,
+            "residual": _DATA,
+            "scale": _PARAMETER,
+            "bias": _PARAMETER,
+            **_NEIGHBOURS,
+        },
         results={"y": _DATA, "total": _DATA, **_PER_ROW},
         whole=(WIDTH,),
         reference=_forward_reference,
         launch=_launch_forward,
+        tables=TABLES,
     ),
     backward=Kernel(
         "norm_backward",
         operands={
-            **dict.fromkeys(("x", "d_y", "d_total"), _DATA),
+            **dict.fromkeys(("x", "d_y", "d_total", "update"), _DATA),
             **dict.fromkeys(("scale", "bias"), _PARAMETER),
             **_PER_ROW,
+            **_NEIGHBOURS,
         },
         results={
             **dict.fromkeys(("d_x", "d_residual"), _DATA),
             **dict.fromkeys(_PARAMETER_GRADIENTS, _PARAMETER),
+            **{f"d_{name}": dims for name, dims in _NEIGHBOURS.items()},
         },
         whole=(WIDTH,),
         reference=_backward_reference,
         launch=_launch_backward,
+        tables=TABLES,
+        unread=_unread,
     ),
     outputs=("y", "total"),
-    saved_as={"total": "x"},
+    saved_as={"total": "x", "x": "update"},
 )
+
+ROTATED_NORM = dataclasses.replace(NORM, plain_whole=(WIDTH,))
+"""JAX does not split an axis that is sharded."""
