@@ -47,6 +47,13 @@ bool xla_wins_forward(const RowNormForward& norm, int chunk) {
          (many_rows(norm.shape, chunk) && width <= most_width);
 }
 
+constexpr const char* kUnpaired = "our threads would fetch the other half of each pair one by one";
+
+bool rotates_unpaired(const auto& norm, int chunk) {
+  const int64_t width = norm.shape.width;
+  return norm.neighbours.rotary.cos && (width % (2 * chunk) != 0 || width > 512 * chunk);
+}
+
 // Group, instance and batch norm, and norms over a middle axis.
 
 constexpr const char* kGroupFits = "a group fits the registers of a block";
@@ -149,7 +156,8 @@ bool short_rows(const LogitRows& logits, int most_classes) {
 
 Plan select(const RowNormForward& norm, Planner& planner) {
   using namespace row_norm;
-  const int64_t rows = norm.shape.rows, chunks = norm.shape.width / planner.dtypes.chunk();
+  const int64_t rows = norm.shape.segments * norm.shape.rows,
+                chunks = norm.shape.width / planner.dtypes.chunk();
   // Many blocks of a warp or two take longer to start than they save.
   const int64_t pieces = row_pieces(norm.shape.width, planner.dtypes.chunk());
   const bool few_rows =
@@ -165,7 +173,9 @@ Plan select(const RowNormForward& norm, Planner& planner) {
              {kPersistentForward, true,
               "a row of any alignment fits a block or a cluster, so it is read once"},
              {kSplitForward, true, "a row is wider than a cluster, so it is read twice"}});
-  return unless_xla(plan, xla_wins_forward(norm, planner.dtypes.chunk()), kNarrowRows);
+  const int chunk = planner.dtypes.chunk();
+  return unless_xla(unless_xla(plan, xla_wins_forward(norm, chunk), kNarrowRows),
+                    rotates_unpaired(norm, chunk), kUnpaired);
 }
 
 Plan select(const RowNormBackward& norm, Planner& planner) {

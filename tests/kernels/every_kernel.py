@@ -135,7 +135,11 @@ SCENARIOS = [
     ),
     Scenario(
         "neighbours in registers",
-        {"two chunks": force("row_in_registers")},
+        {f"{n} chunks": force("row_in_registers", chunks=n) for n in (1, 2, 3, 4)},
+        *(
+            forward_only(with_neighbour(layer_norm(f, 3, width, segments=3), "update_scale"))
+            for f, width in [*((f, 1104) for f in UP_TO_32_BITS), (BF16, 48)]
+        ),
         *(
             forward_only(with_neighbour(rms_norm(f, rows, width), neighbour))
             for f, rows, width in [*((f, 3, 1104) for f in UP_TO_32_BITS), (BF16, 37, 48)]
@@ -154,6 +158,7 @@ SCENARIOS = [
             ]
             for neighbour in NEIGHBOURS
         ),
+        *(with_neighbour(rms_norm(f, 37, 48), "rotary") for f in UP_TO_32_BITS),
     ),
     Scenario(
         "neighbours of split rows",

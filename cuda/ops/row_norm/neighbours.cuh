@@ -21,6 +21,13 @@ auto with_neighbour(const Neighbours& neighbours, auto function) {
   return function(NeighbourTag<Neighbour::kNone>());
 }
 
+// For each thread of the one persistent instance, in each direction, that has a neighbour or splits
+// rows. Two chunks hold a pair's halves, and otherwise leave too few registers.
+template <typename F, Neighbour kNeighbour>
+constexpr int kGeneralElements =
+    kNeighbour == Neighbour::kNone || kNeighbour == Neighbour::kRotary ? 2 * F::kChunk
+                                                                       : std::min(2 * F::kChunk, 8);
+
 // The large array that the forward pass reads beside x, or null.
 template <Neighbour kNeighbour>
 __device__ Array second_input(const RowNormForward& norm) {
@@ -121,20 +128,16 @@ __device__ __forceinline__ Real normalized_at(const RowNormForward& norm, uint32
 // Turns `x` into what is normalized, given the values of `second_input`. With a residual that is
 // the rounded total, which is all that the backward pass will have.
 template <Neighbour kNeighbour, typename F, int kChunks>
-__device__ __forceinline__ void prologue(const RowNormForward& norm,
-                                         const ChunkRun<F, kChunks>& run,
-                                         const Columns<F, kChunks>& columns, bool store,
-                                         typename ChunkRun<F, kChunks>::Values& x,
-                                         const typename ChunkRun<F, kChunks>::Values& second) {
+__device__ __forceinline__ void prologue(
+    const RowNormForward& norm, const ChunkRun<F, kChunks>& run, bool store,
+    typename ChunkRun<F, kChunks>::Values& x, const typename ChunkRun<F, kChunks>::Values& second,
+    const typename ChunkRun<F, kChunks>::Values& update_scale) {
   if constexpr (kNeighbour == Neighbour::kGate) {
     if (norm.neighbours.gate_first) apply_gate(x, second);
   } else {
-    typename ChunkRun<F, kChunks>::Values factor;
-    if (kNeighbour == Neighbour::kUpdateScale)
-      columns.load(norm.neighbours.update_scale, 0, factor);
 #pragma unroll
     for (int i = 0; i < run.kCount; ++i) {
-      x[i] = kNeighbour == Neighbour::kUpdateScale ? fma(x[i], factor[i], second[i])
+      x[i] = kNeighbour == Neighbour::kUpdateScale ? fma(x[i], update_scale[i], second[i])
                                                    : x[i] + second[i];
     }
     Bits total[kChunks];

@@ -11,13 +11,20 @@ namespace {
 
 // The instances with the fewest columns, in one dtype, fit in 96 registers.
 template <typename F, int kElements, bool kSplit, Neighbour kNeighbour>
-constexpr int kBound =
-    kElements > 16 ? 384
-    : kNeighbour != Neighbour::kNone
-        ? (kElements == 16 && kNeighbour == Neighbour::kUpdateScale ? 384 : 512)
-    : kElements == 8 && (kSplit ? std::is_same_v<F, Format<DType::kFloat32>> : F::kChunk == 8)
-        ? 640
-        : 512;
+constexpr int kBound = [] {
+  if (kElements > 16) return 384;
+  if (kNeighbour == Neighbour::kRotary) return kSplit && kElements == 16 ? 384 : 512;
+  const bool splits_plain = kSplit && kNeighbour == Neighbour::kNone;
+  const bool light = splits_plain ? std::is_same_v<F, Format<DType::kFloat32>> : F::kChunk == 8;
+  return kElements == 8 && light ? 640 : 512;
+}();
+
+// The usual norm of queries and keys, whose instance is the one with rotary tables that cannot
+// split rows. It has no registers to spare for anything else.
+bool is_usual_rotary(const RowNormBackward& norm, int chunk) {
+  return !norm.centered && !norm.d_bias && norm.affine.activation == Activation::kNone &&
+         norm.shape.width % (2 * chunk) == 0 && norm.shape.width <= 2 * chunk * kWarp;
+}
 
 // With g = d_y * scale, d_x = rstd * (g - mean(g) - normalized * mean(g * normalized)). RMS norm
 // lacks the middle term. Here the parameters' gradients have a row for each worker.
@@ -39,6 +46,8 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
   constexpr bool kGated = kNeighbour == Neighbour::kGate;
   constexpr bool kScalesUpdate = kNeighbour == Neighbour::kUpdateScale;
   constexpr bool kMayAdd = kNeighbour == Neighbour::kNone || kScalesUpdate;
+  constexpr bool kUsualRotary = kNeighbour == Neighbour::kRotary && !kSplit;
+  const bool centered = !kUsualRotary && norm.centered;
   const Array& gate_array = norm.neighbours.gate;
   const bool gate_first = kGated && norm.neighbours.gate_first;
   const auto fetch = [&](const typename Loop::Row& row) {
@@ -55,6 +64,8 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
   Real scale[kElements], d_scale[kElements] = {}, d_bias[kElements] = {},
                          d_update_scale[kElements] = {};
   loop.columns().load(norm.affine.scale, 1, scale);
+  Real update_scale[kElements];
+  if (kScalesUpdate) loop.columns().load(norm.neighbours.update_scale, 0, update_scale);
   const Real scale_offset = norm.affine.scale_offset;
 #pragma unroll
   for (Real& value : scale) value += scale_offset;
@@ -67,7 +78,7 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
       loop.read(row, 2, gate_array, gate);
       apply_gate(normalized, gate);
     }
-    if (norm.centered) {
+    if (centered) {
       const Real pivot = loop.read_scalar(row, 1), offset = loop.read_scalar(row, 2);
 #pragma unroll
       for (Real& value : normalized) value = (value - pivot) - offset;
@@ -78,14 +89,16 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
 
     const auto read_d_y = [&] {
       loop.read(row, 1, norm.d_y, g);
-      if constexpr (kNeighbour == Neighbour::kRotary) {
+      if constexpr (kUsualRotary) {
+        rotation.template apply_to_pairs<true>(g);
+      } else if constexpr (kNeighbour == Neighbour::kRotary) {
         rotation.template apply<true>(g, [&](int column) {
           return element_at<F>(norm.d_y, row.index * norm.shape.width + column);
         });
       }
     };
     const bool gate_last = kGated && !gate_first;
-    if (norm.affine.activation == Activation::kNone && !gate_last) {
+    if (kUsualRotary || (norm.affine.activation == Activation::kNone && !gate_last)) {
       read_d_y();
     } else {
       // The bias is loaded again for each row: registers for it would slow every other case.
@@ -121,7 +134,7 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
       sums[1] = sums_by_part.as<Real>()[first_part];
     } else {
       sums[0] = dot(g, normalized);
-      if (norm.centered) {
+      if (centered) {
         sums[1] = fold<Sum, kElements>([&](int i) { return g[i]; });
         reducer.template reduce<Sum>(sums);
       } else {
@@ -155,29 +168,25 @@ __global__ void __launch_bounds__(kBound<F, kElements, kSplit, kNeighbour>)
       loop.read(row, 2, gate_array, gate);
       backpropagate_gate(row.run, gate, norm.d_gate, g, [&](int i) { return x[i]; });
     }
-    if constexpr (kScalesUpdate) {
-      Real factor[kElements];
-      if (norm.update) {
-        loop.read(row, 2 + !!norm.d_total, norm.update, factor);
+    if (kScalesUpdate && norm.update) {
+      Real update[kElements];
+      loop.read(row, 2 + !!norm.d_total, norm.update, update);
 #pragma unroll
-        for (int i = 0; i < kElements; ++i)
-          d_update_scale[i] = fma(g[i], factor[i], d_update_scale[i]);
-      }
-      loop.columns().load(norm.neighbours.update_scale, 0, factor);
-#pragma unroll
-      for (int i = 0; i < kElements; ++i) g[i] *= factor[i];
+      for (int i = 0; i < kElements; ++i)
+        d_update_scale[i] = fma(g[i], update[i], d_update_scale[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kElements && kScalesUpdate; ++i) g[i] *= update_scale[i];
     if (norm.d_x) row.run.store(norm.d_x, g);
   });
 
   if (pass == Pass::kMeasure) return;
   if (norm.d_scale) loop.store_column_sums(d_scale, norm.d_scale.as<Real>());
-  if (norm.d_bias) loop.store_column_sums(d_bias, norm.d_bias.as<Real>());
+  if (!kUsualRotary && norm.d_bias) loop.store_column_sums(d_bias, norm.d_bias.as<Real>());
   if (kScalesUpdate && norm.d_update_scale)
     loop.store_column_sums(d_update_scale, norm.d_update_scale.as<Real>());
 }
 
-// The instance that can split rows is also the only one for each neighbour.
 template <typename F, bool kCanSplit, Neighbour kNeighbour, int... kElements>
 Refusal plan_variants(const RowNormBackward& norm, bool split, Planner& planner) {
   const RowNormBackwardScratch scratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype),
@@ -219,11 +228,13 @@ Refusal plan_variants(const RowNormBackward& norm, bool split, Planner& planner)
 template <bool kSplit>
 Refusal plan(const RowNormBackward& norm, Planner& planner) {
   const auto plan = [&]<typename F, Neighbour kNeighbour>(F, NeighbourTag<kNeighbour>) {
-    if constexpr (!kSplit && F::kChunk == 8 &&
-                  (kNeighbour == Neighbour::kGate || kNeighbour == Neighbour::kUpdateScale)) {
-      return plan_variants<F, true, kNeighbour, 8, 16>(norm, false, planner);
-    } else if constexpr (kSplit || kNeighbour != Neighbour::kNone) {
-      return plan_variants<F, true, kNeighbour, 2 * F::kChunk>(norm, kSplit, planner);
+    constexpr int kElements = kGeneralElements<F, kNeighbour>;
+    if constexpr (!kSplit && kNeighbour == Neighbour::kRotary && F::kChunk > 2) {
+      if (is_usual_rotary(norm, F::kChunk))
+        return plan_variants<F, false, kNeighbour, kElements>(norm, false, planner);
+    }
+    if constexpr (kSplit || kNeighbour != Neighbour::kNone) {
+      return plan_variants<F, true, kNeighbour, kElements>(norm, kSplit, planner);
     } else if constexpr (F::kChunk == 2) {
       return plan_variants<F, false, kNeighbour, 8>(norm, false, planner);
     } else {

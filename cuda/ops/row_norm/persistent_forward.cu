@@ -36,9 +36,11 @@ __global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit, kNeighbou
   loop.start(fetch);
   Reducer<Real> reducer(layout.per_row, loop.place.block);
 
-  Real scale[kElements], bias[kElements];
+  Real scale[kElements], bias[kElements], update_scale[kElements];
   loop.columns().load(norm.affine.scale, 1, scale);
   if (!kPlain) loop.columns().load(norm.affine.bias, 0, bias);
+  if (kNeighbour == Neighbour::kUpdateScale)
+    loop.columns().load(norm.neighbours.update_scale, 0, update_scale);
   const Real scale_offset = norm.affine.scale_offset, epsilon = norm.epsilon;
 #pragma unroll
   for (Real& value : scale) value += scale_offset;
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kBound<F, kElements, kPlain, kSplit, kNeighbou
     loop.read(row, 0, norm.x, x);
     if (second_array || kNeighbour == Neighbour::kGate) {
       loop.read(row, 1, second_array, second);
-      prologue<kNeighbour>(norm, row.run, loop.columns(), pass != Pass::kMeasure, x, second);
+      prologue<kNeighbour>(norm, row.run, pass != Pass::kMeasure, x, second, update_scale);
     }
 
     Moments<Real>* row_parts = parts.as<Moments<Real>>() + row.index * layout.per_row.blocks;
@@ -102,12 +104,11 @@ Refusal plan_whole_rows(const RowNormForward& norm, Planner& planner) {
   return kPlanned;
 }
 
-// The instance that can split rows is also the only one for each neighbour.
-Refusal plan_two_chunks(const RowNormForward& norm, bool split, Planner& planner) {
+Refusal plan_general(const RowNormForward& norm, bool split, Planner& planner) {
   const Array parts =
       RowNormForwardScratch(planner.scratch, norm.shape, compute_dtype(norm.x.dtype)).parts;
   const auto plan = [&]<typename F, Neighbour kNeighbour>(F, NeighbourTag<kNeighbour>) -> Refusal {
-    constexpr int kElements = 2 * F::kChunk;
+    constexpr int kElements = kGeneralElements<F, kNeighbour>;
     const auto layout = tuning::persistent_rows(
         norm, {{kElements, kBound<F, kElements, false, true, kNeighbour>}}, split, planner);
     if (!split && (!layout || layout->splits_rows())) return kTooWide;
@@ -130,7 +131,7 @@ Refusal plan_two_chunks(const RowNormForward& norm, bool split, Planner& planner
 }
 
 Refusal plan_whole(const RowNormForward& norm, Planner& planner) {
-  if (norm.neighbours.kind() != Neighbour::kNone) return plan_two_chunks(norm, false, planner);
+  if (norm.neighbours.kind() != Neighbour::kNone) return plan_general(norm, false, planner);
   return with_format(planner.dtypes, [&]<typename F>(F) {
     if constexpr (F::kChunk == 2) {
       return plan_whole_rows<F, false, 8>(norm, planner);
@@ -142,7 +143,7 @@ Refusal plan_whole(const RowNormForward& norm, Planner& planner) {
 }
 
 Refusal plan_split(const RowNormForward& norm, Planner& planner) {
-  return plan_two_chunks(norm, true, planner);
+  return plan_general(norm, true, planner);
 }
 
 constexpr Features kTakes =
