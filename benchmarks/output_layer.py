@@ -16,6 +16,7 @@ import optax
 
 import jax_norms
 from benchmarks import report, timing
+from benchmarks.models.language import policy_loss
 from benchmarks.ops import normal, plain_distillation, plain_statistics
 
 Batch = dict[str, jax.Array]
@@ -60,14 +61,9 @@ def _plain(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
 
 
-def _policy(log_prob: Any, entropy: Any, old: jax.Array, advantage: jax.Array) -> jax.Array:
-    ratio = jnp.exp(log_prob - old)
-    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage) - entropy / 100
-
-
 def _our_policy(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Array:
     def token_loss(token: jax_norms.TokenStatistics, *given: jax.Array) -> jax.Array:
-        return _policy(token.log_prob, token.entropy, *given)
+        return policy_loss(token.log_prob, token.entropy, *given)
 
     arguments = hidden, kernel, batch["labels"], batch["old"], batch["advantages"]
     return jax_norms.linear_token_loss(token_loss, *arguments, temperature=TEMPERATURE)[0]
@@ -76,7 +72,7 @@ def _our_policy(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Array
 def _plain_policy(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> jax.Array:
     logits = (hidden @ kernel).astype(jnp.float32) / TEMPERATURE
     found = plain_statistics(logits, batch["labels"])
-    return _policy(*found, batch["old"], batch["advantages"]).mean()
+    return policy_loss(*found, batch["old"], batch["advantages"]).mean()
 
 
 def _our_statistics(hidden: jax.Array, kernel: jax.Array, batch: Batch) -> Any:

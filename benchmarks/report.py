@@ -98,21 +98,26 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def steps_markdown(results: dict[str, Any]) -> str:
-    def line(row: dict[str, Any]) -> list[str]:
-        ours, xla = row["ours"], row["xla"]
-        return [
-            row["name"],
-            f"{ours['ms']:.1f}",
-            f"{xla['ms']:.1f}",
-            f"{xla['ms'] / ours['ms']:.2f}",
-            f"{ours['gib']:.2f}",
-            f"{xla['gib']:.2f}",
-            f"{row['gradient_difference']:.1e}",
-        ]
+    rows = results["models"]
+    sides = [side for side in ("fuse", "by_hand", "convert") if side in rows[0]]
 
-    header = ["Model", "ms", "XLA", "Speed-up", "GiB", "XLA", "Gradient difference"]
-    rows = table(header, map(line, results["models"]))
-    return f"{results['device']}, JAX {results['jax']}.\n\n{rows}"
+    def speed_up(row: dict[str, Any], side: str) -> float:
+        return row["xla"]["ms"] / row[side]["ms"]
+
+    def line(row: dict[str, Any]) -> list[str]:
+        xla = row["xla"]
+        ratios = (f"{speed_up(row, s):.2f} ({row[s]['gib'] / xla['gib']:.2f})" for s in sides)
+        difference = max(row[side]["gradient_difference"] for side in ["xla", *sides])
+        return [row["name"], f"{xla['ms']:.1f}", f"{xla['gib']:.1f}", *ratios, f"{difference:.0e}"]
+
+    means = (statistics.geometric_mean(speed_up(row, side) for row in rows) for side in sides)
+    titles = ("By hand" if side == "by_hand" else f"`{side}`" for side in sides)
+    header = ["Model", "XLA, ms", "XLA, GiB", *titles, "Gradient difference"]
+    body = table(
+        header, [*map(line, rows), ["Geometric mean", "", "", *(f"{m:.2f}" for m in means), ""]]
+    )
+    legend = "Each speed-up on XLA has its share of XLA's memory in brackets."
+    return f"{results['device']}, JAX {results['jax']}. {legend}\n\n{body}"
 
 
 def output_layer_markdown(results: dict[str, Any]) -> str:

@@ -1,66 +1,117 @@
-"""Times the value and gradient of whole models, on jax_norms and on Flax and Optax in turns."""
+"""Times the value and gradient of whole models: plain, under `fuse`, by hand and converted."""
 
 import argparse
-import functools
+import math
+import random
 import statistics
 import time
+import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 
+import jax_norms
 from benchmarks import report, timing
-from benchmarks.models import MODELS, Model
+from benchmarks.models import MODELS
+from benchmarks.models.common import Model
 
-SIDES = ("ours", "xla")
+SIDES = ("xla", "fuse", "by_hand", "convert")
 REPEATS = 15
 
 
-def _compile(model: Model, side: str) -> Any:
-    step = jax.jit(jax.value_and_grad(functools.partial(model.loss, side)))
-    return step.lower(*jax.eval_shape(model.inputs)).compile()
+def step_of(model: Model, side: str) -> Callable[..., Any]:
+    """`(parameters, other state, batch) -> ((loss, other state), gradients)`."""
+    module = nnx.eval_shape(lambda: model.build(nnx.Rngs(0)))
+    if side == "convert":
+        with warnings.catch_warnings(action="ignore"):  # Gemma has only norms of its own.
+            module = jax_norms.nnx.convert(module)
+    graphdef = nnx.graphdef(module)
+
+    def loss(parameters: Any, others: Any, batch: Any) -> tuple[jax.Array, Any]:
+        module = nnx.merge(graphdef, parameters, others, copy=True)
+        value = (model.by_hand if side == "by_hand" else model.loss)(module, batch)
+        return value, nnx.state(module, nnx.Not(nnx.Param))
+
+    return jax.value_and_grad(jax_norms.fuse(loss) if side == "fuse" else loss, has_aux=True)
+
+
+def input_types(model: Model) -> tuple[Any, Any, Any]:
+    return jax.eval_shape(
+        lambda: (*nnx.state(model.build(nnx.Rngs(0)), nnx.Param, ...), model.batch())
+    )
+
+
+def inputs_of(model: Model) -> tuple[Any, Any, Any]:
+    """The parameters come from one pool of numbers, since each initializer would be compiled."""
+    pool = np.random.default_rng(0).standard_normal(2**20 + 7, np.float32)
+
+    def draw(path: Any, leaf: Any) -> jax.Array:
+        name = jax.tree_util.keystr(path)
+        if leaf.ndim == 1:
+            return jnp.asarray(
+                np.full(leaf.shape, "bias" not in name and "mean" not in name, np.float32)
+            )
+        inputs = math.prod(leaf.shape[:-1]) if "kernel" in name else leaf.shape[-1]
+        return jnp.asarray(
+            np.resize(
+                np.roll(pool * inputs**-0.5, len(name) * leaf.size + sum(name.encode())), leaf.shape
+            )
+        )
+
+    return *jax.tree.map_with_path(draw, input_types(model)[:2]), jax.jit(model.batch)()
+
+
+def _relative_difference(ours: Any, theirs: Any) -> float:
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+    squares = np.sum([jax.device_get(_squares(*pair)) for pair in pairs], 0)
+    return math.sqrt(squares[0] / squares[1])
 
 
 @jax.jit
-def _relative_difference(ours: Any, theirs: Any) -> jax.Array:
-    ours, theirs = optax.tree.cast((ours, theirs), "float32")
-    return optax.tree.norm(optax.tree.sub(ours, theirs)) / optax.tree.norm(theirs)
+def _squares(ours: jax.Array, theirs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.sum(jnp.square(ours - theirs)), jnp.sum(jnp.square(theirs))
 
 
-def _measure(name: str, steps: dict[str, Any]) -> dict[str, Any]:
-    model = MODELS[name]
-    inputs = jax.jit(model.inputs)()
-    row: dict[str, Any] = {"name": name}
-    results = zip(*(steps[side](*inputs) for side in SIDES), strict=True)
-    row["loss_difference"], row["gradient_difference"] = (
-        float(_relative_difference(*pair)) for pair in results
-    )
-
-    seconds: dict[str, list[float]] = {side: [] for side in SIDES}
-    for _ in range(REPEATS):
-        for side in SIDES:
+def measure(steps: dict[str, Any], inputs: Any) -> dict[str, Any]:
+    """For compiled steps, of which the first is the one that the others are compared with."""
+    seconds: dict[str, list[float]] = {side: [] for side in steps}
+    order = random.Random(0)
+    for _ in range(REPEATS + 1):
+        for side in order.sample(list(steps), len(steps)):
             start = time.perf_counter()
             jax.block_until_ready(steps[side](*inputs))
             seconds[side].append(time.perf_counter() - start)
-    for side in SIDES:
-        row[side] = {
-            "ms": round(1e3 * statistics.median(seconds[side]), 2),
-            "gib": round(steps[side].memory_analysis().temp_size_in_bytes / 2**30, 3),
+    expected = next(iter(steps.values()))(*inputs)[1]
+    return {
+        side: {
+            "ms": round(1e3 * statistics.median(seconds[side][1:]), 2),
+            "gib": round(step.memory_analysis().temp_size_in_bytes / 2**30, 3),
+            "gradient_difference": float(f"{_relative_difference(step(*inputs)[1], expected):.2g}"),
         }
-    return row
+        for side, step in steps.items()
+    }
 
 
-def _run(names: list[str]) -> dict[str, Any]:
+def _run(names: Sequence[str], sides: Sequence[str]) -> dict[str, Any]:
     timing.require_kernels()
+    models = {name: MODELS[name]() for name in names}
     with ThreadPoolExecutor() as pool:
         steps = {
-            name: {side: pool.submit(_compile, MODELS[name], side) for side in SIDES}
-            for name in names
+            name: {
+                side: pool.submit(jax.jit(step_of(model, side)).lower(*input_types(model)).compile)
+                for side in dict.fromkeys(["xla", *sides])
+            }
+            for name, model in models.items()
         }
     rows = [
-        _measure(name, {side: step.result() for side, step in steps[name].items()})
-        for name in names
+        {"name": name}
+        | measure({side: step.result() for side, step in steps[name].items()}, inputs_of(model))
+        for name, model in models.items()
     ]
     return {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "models": rows}
 
@@ -70,11 +121,14 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}"
     )
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
     report.add_output_options(parser)
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"no such model: {', '.join(unknown)}")
-    report.publish(options, lambda: _run(options.models), "steps", report.steps_markdown)
+    report.publish(
+        options, lambda: _run(options.models, options.sides), "steps", report.steps_markdown
+    )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jax_norms._src.core.extension import export_exemptions
 from jax_norms._src.explain.explain import explain
 from jax_norms._src.explain.explanation import Explanation
+from jax_norms._src.fuse.fuse import fuse
 from jax_norms._src.losses.cross_entropy import cross_entropy, masked_cross_entropy
 from jax_norms._src.losses.divergence import distillation_loss, soft_cross_entropy
 from jax_norms._src.losses.pointwise import (
@@ -47,6 +48,7 @@ __all__ = [
     "distillation_loss",
     "explain",
     "export_exemptions",
+    "fuse",
     "group_norm",
     "instance_norm",
     "l1_loss",

@@ -36,6 +36,8 @@ BOTH = ("data", "model")
 OTHER_SUMS = {
     CASES["linear_cross_entropy"]: 17,
     CASES["linear_distillation_loss"]: 12 * 17,
+    CASES["layer_norm-rotary"]: 6 * 6,
+    CASES["batch_norm_training-residual"]: 5 * 12,
     CASES["batch_norm_inference"]: 2 * 12,
     CASES["batch_norm_training"]: 5 * 6,
     CASES["batch_norm_training-result"]: 5 * 12,

@@ -1,4 +1,4 @@
-"""Identity primitives that stand around a `custom_vjp`, and act only under a transformation."""
+"""Identity primitives, which act only under a transformation or under `explain`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -91,3 +91,16 @@ _tangent.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_tangent, _refuse_forward_mode)
 batching.fancy_primitive_batchers[_tangent] = _refuse_forward_mode
 ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+
+
+def noted(x: jax.Array, record: Any) -> jax.Array:
+    """`x`, with a record that `explain` shows as it is."""
+    return NOTE.bind(x, record=record)
+
+
+NOTE = Primitive("note")
+NOTE.def_impl(lambda x, record: x)
+NOTE.def_abstract_eval(lambda x, record: x)
+mlir.register_lowering(NOTE, lambda _, x, record: [x])
+batching.defvectorized(NOTE)
+ad.primitive_jvps[NOTE] = lambda x, t, record: (noted(x[0], record), t[0])

@@ -3,16 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import checkify, config
+from jax._src.core import NamedAxisEffect
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.source_info_util import SourceInfo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Sharding
 
 
 def lower_with_devices(primitive: Primitive) -> None:
@@ -69,3 +73,40 @@ def ffi_target_and_options(equation: JaxprEqn) -> tuple[str, dict[str, Any]] | N
 
 def is_custom_partitioning(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "custom_partitioning"
+
+
+def is_plain_jit(equation: JaxprEqn) -> bool:
+    """Whether it is a `jit` that only calls its jaxpr, and says nothing of how or where."""
+    if equation.primitive.name != "jit" or equation.ctx.compute_type or equation.ctx.xla_metadata:
+        return False
+    params = equation.params
+    placed = any(
+        isinstance(s, Sharding) for s in (*params["in_shardings"], *params["out_shardings"])
+    )
+    others = (*params["in_layouts"], *params["out_layouts"], *params["donated_invars"])
+    return not (placed or any(others) or params["compiler_options_kvs"])
+
+
+def is_relu(equation: JaxprEqn) -> bool:
+    """Whether it is `jax.nn.relu`, with JAX's own rule for its gradient."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    name, _, file = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
+    rule = equation.params["jvp_jaxpr_fun"].debug_info.func_src_info
+    folder = jax.__path__[0] + os.sep
+    return name == "relu" and file.startswith(folder) and f" at {folder}" in rule
+
+
+def has_effects(equation: JaxprEqn) -> bool:
+    """Whether it must run even if nothing reads its results."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in equation.effects)
+
+
+def shard_map_like(equation: JaxprEqn, body: Callable[..., Any]) -> Callable[..., Any]:
+    """The equation's `shard_map`, around another function."""
+    names = ("mesh", "in_specs", "out_specs", "check_vma")
+    return jax.shard_map(
+        lambda *shards: tuple(body(*shards)),
+        axis_names=equation.params["newly_manual_axes"],
+        **{name: equation.params[name] for name in names},
+    )

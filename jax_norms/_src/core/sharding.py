@@ -34,6 +34,11 @@ def _mesh_axes(spec: PartitionSpec, axis: int) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
+def is_split(array_type: Any, axis: int) -> bool:
+    """Whether the type shards this axis over several devices."""
+    return splits(array_type.sharding.mesh, _mesh_axes(array_type.sharding.spec, axis))
+
+
 def may_be_split(array: jax.Array, axis: int) -> bool:
     """Whether the array's type shards this axis, or leaves that to XLA."""
     sharding = jax.typeof(array).sharding
@@ -96,6 +101,9 @@ def broadcast_like(array: jax.Array, main: jax.Array, frame: Frame, dims: Dims) 
     if array.shape == shape:
         return array
     types = [jax.typeof(main), jax.typeof(array)]
+    # Inside `shard_map`, this has the gradient summed over devices once it is small again.
+    if missing := types[0].manual_axis_type.varying - types[1].manual_axis_type.varying:
+        array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
     mesh, sharding = types[0].sharding.mesh, None
     if mesh.explicit_axes:
         sharding = NamedSharding(mesh, Layout.following(types).spec(shape))

@@ -8,7 +8,7 @@ from jax_norms._src.core.arguments import Arguments
 from jax_norms._src.core.plans import DEFAULT_DEVICE, CustomCall, described_devices
 from jax_norms._src.explain.explanation import Explanation, Record
 from jax_norms._src.explain.launches import KernelRun, program
-from jax_norms._src.explain.parts import Part, uses_in
+from jax_norms._src.explain.parts import Part, notes_in, uses_in
 
 if TYPE_CHECKING:
     from jax_norms._native import Device
@@ -31,7 +31,8 @@ def explain(fn: Callable[..., Any], *, device: Any = None) -> Callable[..., Expl
     A record has the function's name as `op`, the `shape` and `dtype` of its first argument as the
     caller sees it, and the caller's `"file:line"` as `source`. `runs` is `"cuda"` if the use
     launches any kernel, and `"xla"` if not. `reason` has a line for each kernel, so under `grad`
-    one record covers both directions. A use in the body of a loop counts once.
+    one record covers both directions. A use in the body of a loop counts once. Under `fuse`,
+    records with `runs="xla"` follow for what it found and left alone.
 
     Under automatic mesh axes XLA chooses the shards as it compiles, so the reason is that for the
     whole array, and says so. Where `implementation="cuda"` cannot run, this raises as `jit` would.
@@ -42,8 +43,9 @@ def explain(fn: Callable[..., Any], *, device: Any = None) -> Callable[..., Expl
     name, described = _checked_device(check, device)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        uses = uses_in(program(fn, *args, **kwargs), described)
-        return Explanation([_record(parts, described) for parts in uses], name)
+        jaxpr = program(fn, *args, **kwargs)
+        records = [_record(parts, described) for parts in uses_in(jaxpr, described)]
+        return Explanation([*records, *notes_in(jaxpr.eqns)], name)
 
     return explained
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jax_norms._src.core.markers import NOTE
 from jax_norms._src.core.uses import Label
+from jax_norms._src.explain.explanation import Record
 from jax_norms._src.explain.launches import (
     KernelRun,
     Machine,
@@ -58,6 +60,17 @@ def uses_in(jaxpr: Jaxpr, device: Any) -> list[list[Part]]:
             alike[key].append(use)
         use.append(part)
     return uses
+
+
+def notes_in(equations: Sequence[JaxprEqn], recomputed: bool = False) -> list[Record]:
+    """The records that `fuse` left, each once even if a `checkpoint` computes its place again."""
+    records = []
+    for equation in equations:
+        again = recomputed or "rematted_computation" in str(equation.source_info.name_stack)
+        if equation.primitive is NOTE and not again:
+            records.append(equation.params["record"])
+        records += notes_in(inner_equations(equation), again)
+    return records
 
 
 def _awaits(use: Sequence[Part], part: Part) -> bool:

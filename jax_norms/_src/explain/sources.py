@@ -1,16 +1,18 @@
 """Finds the user's line in the stacks that JAX records with each equation."""
 
+import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Sequence
+from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_norms._src.core import private_jax
 
-_LIBRARIES = ("jax_norms", "jax", "flax", "equinox")
+_LIBRARIES = ("jax_norms", "jax", "flax", "equinox", "optax")
 
 
 def source_of(nested: Sequence[JaxprEqn]) -> str:
@@ -24,6 +26,15 @@ def source_of(nested: Sequence[JaxprEqn]) -> str:
     return next((f"{file}:{line}" for file, line in frames if _is_users(file)), "unknown")
 
 
+def users_traceback(nested: Sequence[JaxprEqn]) -> Any:
+    """That of the last of these equations whose stack has a line of the user's, or None."""
+    for equation in reversed(nested):
+        if any(_is_users(file) for file, _ in private_jax.frames(equation.source_info)):
+            return equation.source_info.traceback
+    return None
+
+
+@functools.cache
 def _is_users(file: str) -> bool:
     libraries = [
         path for name in _LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ())

@@ -1,7 +1,7 @@
 """Layer and RMS norm."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,9 @@ def layer_norm(
     axes = check.reduced_axes(axis, x.shape)
     neighbours = checked_neighbours(check, x, axes, gate, gate_first, rotary)
     options = True, epsilon, affine, bool(gate_first)
-    return _norm(check, x, neighbours, axes, *options, implementation, scale=scale, bias=bias)["y"]
+    return _norm(
+        check, x, neighbours, axes, *options, implementation, {"scale": scale, "bias": bias}
+    )["y"]
 
 
 def rms_norm(
@@ -91,7 +93,9 @@ def rms_norm(
     axes = check.reduced_axes(axis, x.shape)
     neighbours = checked_neighbours(check, x, axes, gate, gate_first, rotary)
     options = False, epsilon, affine, bool(gate_first)
-    return _norm(check, x, neighbours, axes, *options, implementation, scale=scale, bias=bias)["y"]
+    return _norm(
+        check, x, neighbours, axes, *options, implementation, {"scale": scale, "bias": bias}
+    )["y"]
 
 
 def add_layer_norm(
@@ -124,7 +128,7 @@ def add_layer_norm(
     check = Arguments("add_layer_norm")
     parameters = {"scale": scale, "bias": bias, "update_scale": update_scale}
     options = True, epsilon, scale_offset, dtype, implementation
-    return _add_norm(check, x, residual, *options, **parameters)
+    return _add_norm(check, x, residual, *options, parameters)
 
 
 def add_rms_norm(
@@ -143,7 +147,7 @@ def add_rms_norm(
     check = Arguments("add_rms_norm")
     parameters = {"scale": scale, "bias": bias, "update_scale": update_scale}
     options = False, epsilon, scale_offset, dtype, implementation
-    return _add_norm(check, x, residual, *options, **parameters)
+    return _add_norm(check, x, residual, *options, parameters)
 
 
 def channel_norm(
@@ -164,7 +168,7 @@ def channel_norm(
     vectors = checked_vectors(check, x.shape[1], scale=scale, bias=bias)
     affine = Affine.checked(check, x, activation, dtype)
     axes = check.reduced_axes(1, x.shape)
-    return _norm(check, x, {}, axes, True, epsilon, affine, False, implementation, **vectors)["y"]
+    return _norm(check, x, {}, axes, True, epsilon, affine, False, implementation, vectors)["y"]
 
 
 def _add_norm(
@@ -176,13 +180,13 @@ def _add_norm(
     scale_offset: float,
     dtype: DTypeLike | None,
     implementation: Implementation,
-    **parameters: ArrayLike | None,
+    parameters: Mapping[str, ArrayLike | None],
 ) -> tuple[jax.Array, jax.Array]:
     x, residual = check.floating("x", x), check.floating("residual", residual)
     check.shaped("residual", residual, x.shape, "that of x")
     affine = Affine.checked(check, x, None, dtype, scale_offset)
     options = check.reduced_axes(-1, x.shape), centered, epsilon, affine, False, implementation
-    results = _norm(check, x, {"residual": residual}, *options, **parameters)
+    results = _norm(check, x, {"residual": residual}, *options, parameters)
     return results["y"], results["total"]
 
 
@@ -196,7 +200,7 @@ def _norm(
     affine: Affine,
     gate_first: bool,
     implementation: Implementation,
-    **parameters: ArrayLike | None,
+    parameters: Mapping[str, ArrayLike | None],
 ) -> Arrays:
     given = {
         name: _checked_parameter(check, name, value, x, axes)
@@ -241,7 +245,7 @@ def _apply(
     frame = Frame(tuple(SEGMENTS if axis in varying else role for axis, role in enumerate(roles)))
 
     dtype, summed = affine.dtype, {}
-    data = {name: neighbours[name] for name in ("residual", "gate") if name in neighbours}
+    data: Arrays = {name: neighbours[name] for name in ("residual", "gate") if name in neighbours}
     inputs = [x.dtype, *(array.dtype for array in data.values())]
     if "residual" in data and compute_dtype(*inputs) != compute_dtype(*inputs, dtype):
         # Only the result is float64, and its kernels cannot round the total to anything narrower.

@@ -1,0 +1,61 @@
+"""What the models share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+ACTIVATIONS = jnp.bfloat16
+
+Linear = functools.partial(nnx.Linear, dtype=ACTIVATIONS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """`loss` and `by_hand` take the module and a batch, and give the same scalar."""
+
+    build: Callable[[nnx.Rngs], nnx.Module]
+    batch: Callable[[], Any]
+    loss: Callable[[Any, Any], jax.Array]
+    by_hand: Callable[[Any, Any], jax.Array]
+
+
+def labels(shape: tuple[int, ...], classes: int) -> jax.Array:
+    return jax.random.randint(jax.random.key(0), shape, 0, classes)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+    """Over `[batch, time, heads, width]`, with the heads of the result side by side."""
+    implementation = "cudnn" if jax.default_backend() == "gpu" else None
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=implementation)
+    return mixed.reshape(*mixed.shape[:2], -1)
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, width: int, causal: bool, rngs: nnx.Rngs) -> None:
+        self.qkv, self.out = Linear(width, 3 * width, rngs=rngs), Linear(width, width, rngs=rngs)
+        self.causal = causal
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        q, k, v = (a.reshape(*x.shape[:2], -1, 64) for a in jnp.split(self.qkv(x), 3, -1))
+        return self.out(attention(q, k, v, self.causal))
+
+
+class Mlp(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.up, self.down = (
+            Linear(width, 4 * width, rngs=rngs),
+            Linear(4 * width, width, rngs=rngs),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.gelu(self.up(x)))

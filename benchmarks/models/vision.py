@@ -1,0 +1,128 @@
+"""ViT-B, and DiT-B with adaLN-Zero."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jax_norms
+from benchmarks.models.common import (
+    ACTIVATIONS,
+    Linear,
+    Mlp,
+    Model,
+    SelfAttention,
+    cross_entropy,
+    labels,
+)
+from benchmarks.models.transformer import Transformer
+from benchmarks.ops import normal
+
+PATCH, LATENT_PATCH, CLASSES = 16 * 16 * 3, 2 * 2 * 4, 1000
+
+
+class Vit(nnx.Module):
+    def __init__(self, layers: int, tokens: int, width: int, rngs: nnx.Rngs) -> None:
+        self.embed, self.head = Linear(PATCH, width, rngs=rngs), Linear(width, CLASSES, rngs=rngs)
+        self.body = Transformer(layers, tokens, width, False, rngs)
+
+
+def vit(small: bool = False) -> Model:
+    size, layers, tokens, width = (2, 2, 8, 64) if small else (128, 12, 196, 768)
+
+    def batch() -> Any:
+        return normal(1, (size, tokens, PATCH), ACTIVATIONS), labels((size,), CLASSES)
+
+    def loss(model: Vit, batch: Any, body: Any = Transformer.__call__) -> jax.Array:
+        patches, targets = batch
+        return cross_entropy(
+            model.head(body(model.body, model.embed(patches)).mean(1)), targets
+        ).mean()
+
+    by_hand = functools.partial(loss, body=Transformer.by_hand)
+    return Model(functools.partial(Vit, layers, tokens, width), batch, loss, by_hand)
+
+
+class Modulation(nnx.Module):
+    """Vectors `[batch, 1, width]` from the condition, and the norm that they scale and shift."""
+
+    def __init__(self, width: int, count: int, rngs: nnx.Rngs) -> None:
+        self.linear, self.count = Linear(width, count * width, rngs=rngs), count
+        self.norm = nnx.LayerNorm(
+            width, use_scale=False, use_bias=False, dtype=ACTIVATIONS, rngs=rngs
+        )
+
+    def vectors(self, condition: jax.Array) -> list[jax.Array]:
+        return jnp.split(self.linear(jax.nn.silu(condition))[:, None], self.count, -1)
+
+    def __call__(self, x: jax.Array, shift: jax.Array, scale: jax.Array) -> jax.Array:
+        return self.norm(x) * (1 + scale) + shift
+
+    def by_hand(self, pending: Any, x: jax.Array, shift: jax.Array, scale: jax.Array) -> Any:
+        """`pending` is an update with its gate."""
+        if pending is None:
+            return self(x, shift, scale), x
+        options = {"epsilon": self.norm.epsilon, "scale_offset": 1, "update_scale": pending[1]}
+        return jax_norms.add_layer_norm(pending[0], x, scale, shift, **options)
+
+
+class DitBlock(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.modulate = Modulation(width, 6, rngs)
+        self.attention, self.mlp = SelfAttention(width, False, rngs), Mlp(width, rngs)
+
+    @nnx.jit
+    def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulate.vectors(condition)
+        x = x + gate1 * self.attention(self.modulate(x, shift1, scale1))
+        return x + gate2 * self.mlp(self.modulate(x, shift2, scale2))
+
+    @nnx.jit
+    def by_hand(self, pending: Any, x: jax.Array, condition: jax.Array) -> Any:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulate.vectors(condition)
+        y, x = self.modulate.by_hand(pending, x, shift1, scale1)
+        y, x = self.modulate.by_hand((self.attention(y), gate1), x, shift2, scale2)
+        return (self.mlp(y), gate2), x
+
+
+class Dit(nnx.Module):
+    def __init__(self, layers: int, tokens: int, width: int, rngs: nnx.Rngs) -> None:
+        self.embed, self.head = (
+            Linear(LATENT_PATCH, width, rngs=rngs),
+            Linear(width, LATENT_PATCH, rngs=rngs),
+        )
+        self.positions = nnx.Param(0.02 * rngs.normal((tokens, width)))
+        self.blocks = nnx.List(DitBlock(width, rngs) for _ in range(layers))
+        self.modulate = Modulation(width, 2, rngs)
+
+    def start(self, patches: jax.Array) -> jax.Array:
+        return self.embed(patches) + self.positions[...].astype(ACTIVATIONS)
+
+    def __call__(self, patches: jax.Array, condition: jax.Array) -> jax.Array:
+        x = self.start(patches)
+        for block in self.blocks:
+            x = block(x, condition)
+        return self.head(self.modulate(x, *self.modulate.vectors(condition)))
+
+    def by_hand(self, patches: jax.Array, condition: jax.Array) -> jax.Array:
+        pending, x = None, self.start(patches)
+        for block in self.blocks:
+            pending, x = block.by_hand(pending, x, condition)
+        return self.head(self.modulate.by_hand(pending, x, *self.modulate.vectors(condition))[0])
+
+
+def dit(small: bool = False) -> Model:
+    size, layers, tokens, width = (2, 2, 8, 64) if small else (128, 12, 256, 768)
+
+    def batch() -> Any:
+        shapes = (size, tokens, LATENT_PATCH), (size, width), (size, tokens, LATENT_PATCH)
+        return [normal(seed, shape, ACTIVATIONS) for seed, shape in enumerate(shapes)]
+
+    def loss(model: Dit, batch: Any, run: Any = Dit.__call__) -> jax.Array:
+        *inputs, noise = batch
+        return jnp.mean(jnp.square(run(model, *inputs).astype(jnp.float32) - noise))
+
+    by_hand = functools.partial(loss, run=Dit.by_hand)
+    return Model(functools.partial(Dit, layers, tokens, width), batch, loss, by_hand)

@@ -1,0 +1,284 @@
+"""A jaxpr as a graph of values, with plain `jit`s opened and scalar constants known."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_norms._src.core import private_jax
+from jax_norms._src.core.arguments import FLOATING
+from jax_norms._src.core.uses import Label
+from jax_norms._src.fuse import views
+from jax_norms._src.fuse.views import Shape, View
+
+RESHAPES = ("reshape", "squeeze", "expand_dims", "copy", "pvary")
+CAST = "convert_element_type"
+ELEMENTWISE = (
+    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
+    *("square", "sqrt", "rsqrt", "pow", "integer_pow", "exp", "exp2", "expm1", "log", "log1p"),
+    *("logistic", "tanh", "erf", "sin", "cos", CAST, "stop_gradient"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not"),
+)
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys((*RESHAPES, CAST, "broadcast_in_dim", "stop_gradient"), lambda x: x),
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
+    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power},
+    **{"lt": np.less, "gt": np.greater, "max": np.maximum, "min": np.minimum},
+    "select_n": lambda which, *cases: cases[int(which)],
+}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Step:
+    """An equation, and the opened `jit`s around it."""
+
+    nested: tuple[JaxprEqn, ...]
+    scopes: source_info_util.NameStack
+    after: tuple["Node", ...]  # The effect that comes before this one.
+    results: list["Node"] = dataclasses.field(default_factory=list)
+
+    @property
+    def equation(self) -> JaxprEqn:
+        return self.nested[-1]
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """A value. Its index is above those of its inputs.
+
+    Attributes:
+      op: Its primitive's name, "relu", "input", "constant", or "results" for the graph's end.
+      value: That of a constant, which may be a tracer.
+      number: What all its elements are, if that is known.
+      readers: Those that a result or an effect needs.
+    """
+
+    index: int
+    op: str
+    aval: Any
+    inputs: tuple["Node", ...] = ()
+    step: Step | None = None
+    value: Any = None
+    number: float | None = None
+    readers: list["Node"] = dataclasses.field(default_factory=list)
+
+    def __lt__(self, other: "Node") -> bool:
+        return self.index < other.index
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.step.equation.params if self.step else {}
+
+    @property
+    def shape(self) -> Shape:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def floating(self) -> bool:
+        return isinstance(self.dtype, np.dtype) and self.dtype in FLOATING
+
+    @property
+    def concrete(self) -> bool:
+        return self.op == "constant" and not isinstance(self.value, jax.core.Tracer)
+
+    @property
+    def regular(self) -> bool:
+        """Whether it has elements, and a shape that is known."""
+        return all(isinstance(size, int) and size > 0 for size in self.shape)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a cast that changes its input by rounding at most."""
+        return self.op == CAST and self.floating and self.inputs[0].floating
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is a cast that our functions make themselves as they read."""
+        return (
+            self.rounds
+            and self.dtype in (self.inputs[0].dtype, np.float32)
+            and self.inputs[0].dtype != np.float64
+        )
+
+    def view(self) -> View | None:
+        """That of its first input, if it only moves or repeats that input's elements."""
+        if not self.inputs or not self.regular:
+            return None
+        before = self.inputs[0]
+        if self.op == "broadcast_in_dim":
+            return views.broadcast(before.shape, self.shape, self.params["broadcast_dimensions"])
+        if self.op == "transpose":
+            return views.along(before.shape, self.params["permutation"])
+        whole = self.op == "gather" and self.params["slice_sizes"] == before.shape
+        takes_all = whole and self.inputs[1].number == 0 and self.size == before.size
+        reshapes = self.op in RESHAPES and not (self.op == "reshape" and self.params["dimensions"])
+        return views.identity(self.size) if takes_all or reshapes else None
+
+    @property
+    def reshapes(self) -> bool:
+        return self.view() == views.identity(self.size) and self.size == self.inputs[0].size
+
+
+def bare(node: Node) -> Node:
+    """What a node is a reshape or a widening of."""
+    while node.widens or node.reshapes:
+        node = node.inputs[0]
+    return node
+
+
+def unrounded(node: Node, stop: Node | None = None) -> Node:
+    """What a node is a reshape of, but for rounding. It goes no further back than `stop`."""
+    while node is not stop and (node.rounds or node.reshapes):
+        node = node.inputs[0]
+    return node
+
+
+def constant_multiple(node: Node) -> tuple[Node, float] | None:
+    """The array and the number, finite and not 0, of which a node is the product."""
+    arrays = [x for x in node.inputs if x.number is None]
+    if node.op not in ("mul", "div", "neg") or not node.floating or len(arrays) != 1:
+        return None
+    factor = next((x.number for x in node.inputs if x.number is not None), -1)
+    inverts = node.op == "div" and arrays[0] is node.inputs[1]
+    if inverts or arrays[0].shape != node.shape or not 0 < abs(factor) < math.inf:
+        return None
+    return arrays[0], 1 / factor if node.op == "div" else factor
+
+
+def viewed(node: Node) -> tuple[Node, View]:
+    """What a node is a view or a widening of, and that view."""
+    view = views.identity(node.size)
+    while (step := views.identity(node.size) if node.widens else node.view()) is not None:
+        try:
+            view = views.composed(step, view)
+        except views.NoViewError:
+            break
+        node = node.inputs[0]
+    return node, view
+
+
+def downstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> Iterator[Node]:
+    """The readers of `starts` in the program's order, with those of each one that `passes`."""
+    pending = sorted({reader for start in starts for reader in start.readers})
+    seen = set(pending)
+    while pending:
+        yield (node := heapq.heappop(pending))
+        for reader in node.readers if passes(node) else ():
+            if reader not in seen:
+                seen.add(reader)
+                heapq.heappush(pending, reader)
+
+
+def only_feeds(starts: Iterable[Node], ends: Collection[Node]) -> bool:
+    """Whether every path from `starts` to a result goes through one of `ends`."""
+    last = max(ends).index
+    return all(node.index <= last for node in downstream(starts, lambda node: node not in ends))
+
+
+class Graph:
+    """`nodes` has those that are needed, in the program's order, and last one for the results."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._all: list[Node] = []
+        self._effect: tuple[Node, ...] = ()
+        self._slices: dict[Any, list[Node]] = {}
+        self.inputs = [self._add("input", v.aval) for v in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        self.outputs = self._open(jaxpr, self.inputs, (), source_info_util.new_name_stack())
+        self.end = self._add("results", None, (*self._effect, *self.outputs))
+        self.nodes = []
+        for node in reversed(self._all):
+            if node.readers or node is self.end:
+                node.readers.reverse()
+                self.nodes.append(node)
+                for source in dict.fromkeys(
+                    (*node.inputs, *(node.step.after if node.step else ()))
+                ):
+                    source.readers.append(node)
+        self.nodes.reverse()
+
+    def _add(self, op: str, aval: Any, inputs: tuple[Node, ...] = (), **fields: Any) -> Node:
+        self._all.append(node := Node(len(self._all), op, aval, inputs, **fields))
+        return node
+
+    def _constant(self, aval: Any, value: Any) -> Node:
+        node = self._add("constant", aval, value=value)
+        if node.shape == () and _is_real(node) and node.concrete:
+            node.number = float(np.asarray(value))
+        return node
+
+    def _open(
+        self, closed: Any, inputs: Sequence[Node], around: tuple[JaxprEqn, ...], scopes: Any
+    ) -> list[Node]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+        nodes |= {
+            v: self._constant(v.aval, x) for v, x in zip(jaxpr.constvars, constants, strict=True)
+        }
+
+        def node_of(v: Any) -> Node:
+            return self._constant(v.aval, v.val) if isinstance(v, Literal) else nodes[v]
+
+        for equation in jaxpr.eqns:
+            operands, nested = tuple(map(node_of, equation.invars)), (*around, equation)
+            own_scopes = scopes + equation.source_info.name_stack
+            if private_jax.is_plain_jit(equation) and not is_ours(equation):
+                inner = own_scopes.extend(f"jit({equation.params['name']})")
+                results = self._open(equation.params["jaxpr"], operands, nested, inner)
+            else:
+                results = self._results(nested, own_scopes, operands)
+            nodes.update(zip(equation.outvars, results, strict=False))
+        return list(map(node_of, jaxpr.outvars))
+
+    def _results(
+        self, nested: tuple[JaxprEqn, ...], scopes: Any, inputs: tuple[Node, ...]
+    ) -> list[Node]:
+        equation = nested[-1]
+        op = "relu" if private_jax.is_relu(equation) else equation.primitive.name
+        # Code often cuts the last position off its logits once for each use.
+        key = op == "slice" and (inputs, *equation.params.values())
+        if key in self._slices:
+            return self._slices[key]
+        ordered = private_jax.has_effects(equation)
+        step = Step(nested, scopes, self._effect if ordered else ())
+        avals: list[Any] = [variable.aval for variable in equation.outvars] or [None]
+        step.results = [self._add(op, aval, inputs, step=step) for aval in avals]
+        step.results[0].number = _folded(step.results[0])
+        if ordered:
+            self._effect = (step.results[0],)
+        if key:
+            self._slices[key] = step.results
+        return step.results
+
+
+def is_ours(equation: JaxprEqn) -> bool:
+    """Whether it belongs to a call of this package's functions."""
+    return Label.within(str(equation.source_info.name_stack)) is not None
+
+
+def _is_real(node: Node) -> bool:
+    return node.floating or (isinstance(node.dtype, np.dtype) and node.dtype.kind in "biu")
+
+
+def _folded(node: Node) -> float | None:
+    if node.op not in _FOLDS or any(x.number is None for x in node.inputs) or not _is_real(node):
+        return None
+    with np.errstate(all="ignore"):
+        number = _FOLDS[node.op](*(np.float64(x.number) for x in node.inputs))
+        # Integers wrap and divide in ways of their own.
+        rounded = np.asarray(number).astype(node.dtype)
+        return float(rounded) if node.floating or rounded == number else None

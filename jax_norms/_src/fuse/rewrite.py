@@ -1,0 +1,257 @@
+"""Decides what becomes of a jaxpr and of those inside it, and evaluates the result."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from jax_norms._src.core import private_jax
+from jax_norms._src.core.alignment import varying_axes
+from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.core.markers import noted
+from jax_norms._src.explain.explanation import Record
+from jax_norms._src.explain.sources import source_of, users_traceback
+from jax_norms._src.fuse import policy
+from jax_norms._src.fuse.graph import Graph, Node, is_ours
+from jax_norms._src.fuse.losses import find_losses
+from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss
+from jax_norms._src.fuse.norms import find_norms
+
+# The primitives that are looked into, with the parameters that hold their jaxprs.
+_INNER = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "scan", "shard_map"), ("jaxpr",)),
+    "closed_call": ("call_jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+}
+_LOOPS = ("scan", "while")
+
+
+class Rewriter:
+    """Holds what all jaxprs of one program share.
+
+    Attributes:
+      found: Whether anything matched, paying or not.
+      differentiated: Whether a match was in code that had been differentiated.
+    """
+
+    def __init__(self, implementation: Implementation) -> None:
+        self.implementation = implementation
+        self.found = self.differentiated = False
+        self._rewrites: dict[tuple[int, bool], Rewrite] = {}
+
+    def of(self, jaxpr: Any, in_loop: bool = False) -> "Rewrite":
+        key = id(jaxpr), in_loop
+        if key not in self._rewrites:
+            self._rewrites[key] = self._plan(jaxpr, in_loop)
+        return self._rewrites[key]
+
+    def _plan(self, jaxpr: Any, in_loop: bool) -> "Rewrite":
+        rewrite = Rewrite(jaxpr, Graph(jaxpr), self.implementation)
+        for finding in _findings(rewrite.graph, in_loop):
+            chosen = self._choose(finding)
+            if isinstance(chosen, Match):
+                rewrite.matches.append(chosen)
+            else:
+                rewrite.notes.setdefault(chosen.anchor, []).append(_record(chosen))
+        for node in rewrite.graph.nodes:
+            if (
+                node.step is None
+                or node.op not in (*_INNER, "custom_vjp_call")
+                or is_ours(node.step.equation)
+            ):
+                continue
+            if node.op == "custom_vjp_call" and node is min(
+                n for n in node.step.results if n.readers
+            ):
+                for finding in _findings(Graph(node.params["call_jaxpr"]), in_loop):
+                    miss = _left(finding, "it has a custom_vjp of its own")
+                    rewrite.notes.setdefault(node, []).append(_record(miss, node))
+            for key in _INNER.get(node.op, ()):
+                for inner in _listed(node.params[key]):
+                    own = self.of(inner, in_loop or node.op in _LOOPS)
+                    if own.changes:
+                        rewrite.inner[node.step.equation, id(inner)] = own
+        return rewrite
+
+    def _choose(self, finding: Finding) -> Match | NearMiss:
+        anchor = (finding if isinstance(finding, NearMiss) else finding[0]).anchor
+        assert anchor.step is not None
+        if "jvp(" in str(anchor.step.scopes):
+            self.differentiated = True
+            return _left(finding, "it is already differentiated, so its gradient needs its parts")
+        if isinstance(finding, NearMiss):
+            return finding
+        self.found = True
+        reasons = [None if self.implementation else policy.why_not(match) for match in finding]
+        return (
+            finding[reasons.index(None)]
+            if None in reasons
+            else _left(finding[-1:], str(reasons[-1]))
+        )
+
+
+def _findings(graph: Graph, in_loop: bool) -> Iterator[Finding]:
+    yield from find_norms(graph)
+    yield from find_losses(graph, in_loop)
+
+
+def _listed(jaxprs: Any) -> Sequence[Any]:
+    return jaxprs if isinstance(jaxprs, tuple | list) else [jaxprs]
+
+
+def _left(finding: Finding, reason: str) -> NearMiss:
+    first = finding if isinstance(finding, NearMiss) else finding[0]
+    return NearMiss(first.op, first.anchor, first.data, reason)
+
+
+def _record(miss: NearMiss, *around: Node) -> Record:
+    nested = [e for node in (*around, miss.anchor) if node.step for e in node.step.nested]
+    reason = f"fuse left it alone, because {miss.reason}"
+    return Record(miss.op, miss.data.shape, miss.data.dtype, source_of(nested), "xla", reason)
+
+
+@dataclasses.dataclass
+class Rewrite:
+    """A function of the inputs of `jaxpr`."""
+
+    jaxpr: Any
+    graph: Graph
+    implementation: Implementation
+    matches: list[Match] = dataclasses.field(default_factory=list)
+    notes: dict[Node, list[Record]] = dataclasses.field(default_factory=dict)
+    inner: dict[tuple[Any, int], "Rewrite"] = dataclasses.field(default_factory=dict)
+
+    @property
+    def changes(self) -> bool:
+        return bool(self.matches or self.notes or self.inner)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        evaluator = _Evaluator(self, inputs)
+        # In the program's order, so that the calls do not nest as deeply as the model is.
+        for match in sorted(self.matches, key=lambda match: match.anchor):
+            evaluator.read(max(match.results))
+        for node in self.graph.end.inputs:  # The effects too.
+            evaluator.read(node)
+        return list(map(evaluator.read, self.graph.outputs))
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        """In the place of `jaxpr`, as a parameter of its primitive."""
+        types = [node.aval for node in self.graph.inputs]
+        traced = jax.make_jaxpr(self)(*types)
+        if traced.consts:  # Not every primitive has room for them, but a `jit` does.
+            traced = jax.make_jaxpr(jax.jit(lambda *inputs: self(*inputs)))(*types)
+        return traced if type(traced) is type(self.jaxpr) else traced.jaxpr
+
+
+class _Evaluator:
+    """Computes only what is read, so replaced nodes remain for whatever still needs them."""
+
+    def __init__(self, rewrite: Rewrite, inputs: Sequence[Any]) -> None:
+        self.rewrite, self.scopes = rewrite, source_info_util.current_name_stack()
+        self.values = dict(zip(rewrite.graph.inputs, inputs, strict=True))
+        self.waiting: dict[Node, Callable[[], Any]] = {}
+        self.notes = dict(rewrite.notes)
+        for match in rewrite.matches:
+            self.waiting |= dict.fromkeys(match.results, functools.partial(self._call, match))
+
+    def read(self, wanted: Node) -> Any:
+        pending = [wanted]
+        while pending:
+            node = pending[-1]
+            if node in self.values:
+                pending.pop()
+            elif node in self.waiting:
+                self.waiting.pop(node)()
+            elif node.step is None:
+                self.values[node] = node.value
+            elif missing := [x for x in (*node.step.after, *node.inputs) if x not in self.values]:
+                pending += sorted(missing, reverse=True)
+            else:
+                self._bind(node)
+        return self.values[wanted]
+
+    @contextlib.contextmanager
+    def _context(self, node: Node, traceback: Any) -> Iterator[None]:
+        assert node.step is not None
+        scopes = self.scopes + node.step.scopes
+        with (
+            source_info_util.user_context(traceback, name_stack=scopes),
+            private_jax.context_of(node.step.equation),
+        ):
+            yield
+
+    def _bind(self, node: Node) -> None:
+        assert node.step is not None
+        equation, operands = node.step.equation, [self.values[x] for x in node.inputs]
+        with self._context(node, equation.source_info.traceback):
+            results = self._results(equation, operands)
+            for result, value in zip(node.step.results, results or [None], strict=True):
+                for record in self.notes.get(result, ()):
+                    value = noted(value, record)
+                self.values.setdefault(result, value)
+
+    def _results(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
+        primitive, params = equation.primitive, dict(equation.params)
+        for key in _INNER.get(primitive.name, ()):
+            rewrites = [self.rewrite.inner.get((equation, id(one))) for one in _listed(params[key])]
+            if primitive.name == "shard_map" and rewrites[0]:
+                return private_jax.shard_map_like(equation, rewrites[0])(*operands)
+            new = [
+                own.traced if own else old
+                for own, old in zip(rewrites, _listed(params[key]), strict=True)
+            ]
+            params[key] = tuple(new) if key == "branches" else new[0]
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+        return results if primitive.multiple_results else [results]
+
+    def _call(self, match: Match) -> None:
+        # If an argument depends on a result, it reads the nodes that were there.
+        for node in match.results:
+            self.waiting.pop(node, None)
+        with self._replacing(match):
+            for node, value in match.call(self.read, self.rewrite.implementation).items():
+                if callable(value):
+                    self.waiting[node] = functools.partial(self._call_later, match, node, value)
+                else:
+                    self.values[node] = _like(value, node.aval)
+
+    def _call_later(self, match: Match, node: Node, value: Callable[[], jax.Array]) -> None:
+        with self._replacing(match):
+            self.values[node] = _like(value(), node.aval)
+
+    @contextlib.contextmanager
+    def _replacing(self, match: Match) -> Iterator[None]:
+        assert match.anchor.step is not None
+        try:
+            with self._context(match.anchor, users_traceback(match.anchor.step.nested)):
+                yield
+        except (MismatchError, private_jax.ShardingTypeError) as error:
+            reason = (
+                f"its types on this mesh do not suit our function: {str(error).splitlines()[0]}"
+            )
+            self.notes[match.anchor] = [_record(_left([match], reason))]
+
+
+def _like(value: jax.Array, aval: Any) -> jax.Array:
+    """With the whole of this type."""
+    explicit = aval.sharding.mesh.explicit_axes
+    if value.shape != aval.shape:
+        value = jax.lax.reshape(value, aval.shape, out_sharding=aval.sharding if explicit else None)
+    if explicit and jax.typeof(value).sharding != aval.sharding:
+        value = jax.reshard(value, aval.sharding)
+    if (value.dtype, jax.typeof(value).weak_type) != (aval.dtype, aval.weak_type):
+        value = jax.lax.convert_element_type_p.bind(
+            value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    own, wanted = varying_axes(value), aval.manual_axis_type.varying
+    if own - wanted:
+        raise MismatchError("a result would vary over devices where the original does not")
+    return (
+        jax.lax.pcast(value, tuple(sorted(wanted - own)), to="varying") if wanted - own else value
+    )

@@ -1,0 +1,155 @@
+"""Finds a rotary embedding after a norm: by halves, or as `y * cos + rotate_half(y) * sin`."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_norms._src.fuse import views
+from jax_norms._src.fuse.algebra import Algebra, Read, spread, tolerance
+from jax_norms._src.fuse.graph import ELEMENTWISE, Node, downstream, only_feeds
+from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly, monomial
+from jax_norms._src.fuse.views import Shape
+
+_FIRST, _SECOND, _TURNED = "first half", "second half", "turned"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """`result` is the rotation, transposed by `permutation`. The tables broadcast to `shape`."""
+
+    result: Node
+    permutation: tuple[int, ...]
+    shape: Shape
+    cos: Poly
+    sin: Poly
+
+    def tables(self, read: Read, dtype: Any) -> list[jax.Array]:
+        def table(poly: Poly) -> jax.Array:
+            array = poly.evaluate(lambda atom: spread(read, atom, self.shape), dtype)
+            array = jax.lax.broadcast_to_rank(array, len(self.shape))
+            if array.shape[-1] == self.result.shape[-1]:
+                array = array[..., : array.shape[-1] // 2]
+            return array.transpose(np.argsort(self.permutation).tolist())
+
+        return [table(self.cos), table(self.sin)]
+
+
+class _Halves(Algebra):
+    statistics = _FIRST, _SECOND, _TURNED
+
+    def __init__(self, y: Node) -> None:
+        super().__init__([y])
+        self.y, self.half = y, y.shape[-1] // 2
+
+    def part(self, kind: str) -> Atom:
+        return Atom(
+            kind, views.identity(self.y.size // (2 if kind in (_FIRST, _SECOND) else 1)), self.y
+        )
+
+    def rule(self, node: Node) -> Poly | None:
+        first, second, whole = (Poly.atom(self.part(kind)) for kind in (_FIRST, _SECOND, LEAF))
+        if _joins_halves(node) and list(map(self.form, node.inputs)) == [second * -1, first]:
+            return Poly.atom(self.part(_TURNED))
+        halves = node.op in ("split", "slice") and node.shape == (*self.y.shape[:-1], self.half)
+        if not halves or node.inputs[0].shape != self.y.shape or self.form(node.inputs[0]) != whole:
+            return None
+        assert node.step is not None
+        if node.op == "split":
+            start = sum(node.params["sizes"][: node.step.results.index(node)])
+        elif set(node.params["strides"] or [1]) == {1}:
+            start = node.params["start_indices"][-1]
+        else:
+            return None
+        return {0: first, self.half: second}.get(start)
+
+    def factors(self, node: Node, *kinds: str) -> list[Poly] | None:
+        terms = self.coefficients(node)
+        wanted = [monomial(self.part(kind)) for kind in kinds]
+        return [terms[term] for term in wanted] if terms.keys() == set(wanted) else None
+
+
+def _joins_halves(node: Node) -> bool:
+    joins = node.op == "concatenate" and node.params["dimension"] == len(node.shape) - 1
+    return joins and len(node.inputs) == 2 and node.inputs[0].shape == node.inputs[1].shape
+
+
+def _repeats(node: Node, depth: int = 12) -> bool:
+    """Whether the two halves of its last axis are known to be the same."""
+    if node.shape[-1:] in ((), (1,)):
+        return True
+    if node.concrete:
+        return (
+            node.shape[-1] % 2 == 0
+            and not np.diff(np.reshape(node.value, (-1, 2, node.shape[-1] // 2)), axis=1).any()
+        )
+    if _joins_halves(node):
+        return node.inputs[0] is node.inputs[1]
+    if node.op == "tile":
+        return node.params["reps"][-1] == 2
+    if node.op in ELEMENTWISE:
+        return depth > 0 and all(_repeats(operand, depth - 1) for operand in node.inputs)
+    return depth > 0 and _keeps_rows(node) and _repeats(node.inputs[0], depth - 1)
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether each row along its last axis is one of its first input's."""
+    if not node.inputs or node.inputs[0].shape[-1:] != node.shape[-1:] or not node.regular:
+        return False
+    if node.op == "gather":
+        last, numbers = len(node.shape) - 1, node.params["dimension_numbers"]
+        return node.params["slice_sizes"][-1] == node.shape[-1] and last in numbers.offset_dims
+    view = node.view()
+    return node.op in ("slice", "dynamic_slice") or (view is not None and _is_row(view, node.shape))
+
+
+def _is_row(view: views.View, shape: Shape) -> bool:
+    return bool(view) and view[-1][1] == 1 and view[-1][0] % shape[-1] == 0
+
+
+def rotation_after(y: Node) -> Rotation | None:
+    permutation = tuple(range(len(y.shape)))
+    start = y
+    while len(start.readers) == 1 and start.readers[0].rounds:
+        start = start.readers[0]
+    if len(start.readers) == 1 and start.readers[0].op == "transpose":  # The heads go first.
+        y, permutation = start.readers[0], start.readers[0].params["permutation"]
+    if y.shape[-1] % 2 or permutation[-1] != len(permutation) - 1:
+        return None
+    algebra = _Halves(y)
+    near = downstream([y], lambda node: algebra.involves(algebra.form(node)))
+    for node in itertools.islice(near, 32):
+        if node.shape != y.shape:
+            continue
+        if _joins_halves(node):
+            first, second = (algebra.factors(x, _FIRST, _SECOND) for x in node.inputs)
+            close = tolerance(y)
+            rotates = (
+                first
+                and second
+                and first[0].near(second[1], close)
+                and second[0].near(first[1] * -1, close)
+            )
+            tables, shape = (second[::-1] if rotates and second else None), node.inputs[0].shape
+        else:
+            tables, shape = algebra.factors(node, LEAF, _TURNED), node.shape
+            atoms = [atom for table in tables or () for atom in table.atoms()]
+            if not all(_has_equal_halves(atom, shape) for atom in atoms):
+                continue
+        if tables and only_feeds([y], [node]):
+            return Rotation(node, permutation, shape, *tables)
+    return None
+
+
+def _has_equal_halves(atom: Atom, shape: Shape) -> bool:
+    if atom.node is None or atom.view is None:
+        return False
+    half = shape[-1] // 2
+    try:
+        if not atom.varies(((2, half),)):
+            return True
+    except views.NoViewError:
+        return False
+    return atom.node.shape[-1] == shape[-1] and _is_row(atom.view, shape) and _repeats(atom.node)
