@@ -21,7 +21,7 @@ from benchmarks.models import MODELS
 from benchmarks.models.common import Model
 
 SIDES = ("xla", "fuse", "by_hand", "convert")
-REPEATS = 15
+ROUNDS, CALLS = 7, 3  # As in training, the host starts a call while the GPU is on the one before.
 
 
 def step_of(model: Model, side: str) -> Callable[..., Any]:
@@ -66,7 +66,7 @@ def inputs_of(model: Model) -> tuple[Any, Any, Any]:
     return *jax.tree.map_with_path(draw, input_types(model)[:2]), jax.jit(model.batch)()
 
 
-def _relative_difference(ours: Any, theirs: Any) -> float:
+def relative_difference(ours: Any, theirs: Any) -> float:
     pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
     squares = np.sum([jax.device_get(_squares(*pair)) for pair in pairs], 0)
     return math.sqrt(squares[0] / squares[1])
@@ -81,17 +81,17 @@ def measure(steps: dict[str, Any], inputs: Any) -> dict[str, Any]:
     """For compiled steps, of which the first is the one that the others are compared with."""
     seconds: dict[str, list[float]] = {side: [] for side in steps}
     order = random.Random(0)
-    for _ in range(REPEATS + 1):
+    for _ in range(ROUNDS + 1):
         for side in order.sample(list(steps), len(steps)):
             start = time.perf_counter()
-            jax.block_until_ready(steps[side](*inputs))
-            seconds[side].append(time.perf_counter() - start)
+            jax.block_until_ready([steps[side](*inputs) for _ in range(CALLS)])
+            seconds[side].append((time.perf_counter() - start) / CALLS)
     expected = next(iter(steps.values()))(*inputs)[1]
     return {
         side: {
             "ms": round(1e3 * statistics.median(seconds[side][1:]), 2),
             "gib": round(step.memory_analysis().temp_size_in_bytes / 2**30, 3),
-            "gradient_difference": float(f"{_relative_difference(step(*inputs)[1], expected):.2g}"),
+            "gradient_difference": float(f"{relative_difference(step(*inputs)[1], expected):.2g}"),
         }
         for side, step in steps.items()
     }

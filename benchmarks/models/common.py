@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+import jax_norms
+from jax_norms._src.fuse.projections import without_saving
+
 ACTIVATIONS = jnp.bfloat16
 
 Linear = functools.partial(nnx.Linear, dtype=ACTIVATIONS)
@@ -42,20 +45,38 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Arr
 
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, causal: bool, rngs: nnx.Rngs) -> None:
-        self.qkv, self.out = Linear(width, 3 * width, rngs=rngs), Linear(width, width, rngs=rngs)
+        self.first, self.out = Linear(width, 3 * width, rngs=rngs), Linear(width, width, rngs=rngs)
         self.causal = causal
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        q, k, v = (a.reshape(*x.shape[:2], -1, 64) for a in jnp.split(self.qkv(x), 3, -1))
+        return self.rest(self.first(x))
+
+    def rest(self, qkv: jax.Array) -> jax.Array:
+        q, k, v = (a.reshape(*qkv.shape[:2], -1, 64) for a in jnp.split(qkv, 3, -1))
         return self.out(attention(q, k, v, self.causal))
 
 
 class Mlp(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.up, self.down = (
-            Linear(width, 4 * width, rngs=rngs),
-            Linear(4 * width, width, rngs=rngs),
-        )
+        self.first = Linear(width, 4 * width, rngs=rngs)
+        self.out = Linear(4 * width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(jax.nn.gelu(self.up(x)))
+        return self.rest(self.first(x))
+
+    def rest(self, wide: jax.Array) -> jax.Array:
+        return self.out(jax.nn.gelu(wide))
+
+
+def after_layer_norm(
+    sublayer: Any, y: jax.Array, total: jax.Array, *parameters: jax.Array, **options: Any
+) -> jax.Array:
+    """`sublayer(y)` by hand. Its gradient computes `y` again from the total, to save memory."""
+
+    def again(sources: Any) -> jax.Array:
+        return jax_norms.layer_norm(*sources, **options)
+
+    first = without_saving(
+        y, lambda y, linear: linear(y), sublayer.first, again, (total, *parameters)
+    )
+    return sublayer.rest(first)

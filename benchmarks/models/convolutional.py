@@ -154,9 +154,10 @@ class ResNet(nnx.Module):
 
     def __call__(self, images: jax.Array, apply: Apply) -> jax.Array:
         x = nnx.max_pool(self.stem(images, apply, "relu"), (3, 3), (2, 2), "SAME")
-        for block in self.blocks:
+        for block in self.blocks[:-1]:
             x = block(x, apply)
-        return self.head(x.mean((1, 2)))
+        # The last block's result is only pooled, which XLA does without storing it.
+        return self.head(self.blocks[-1](x, plain).mean((1, 2)))
 
 
 def resnet50(small: bool = False) -> Model:

@@ -1,20 +1,21 @@
 """The stack of pre-norm blocks that GPT-2 and ViT share."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
 import jax_norms
-from benchmarks.models.common import ACTIVATIONS, Mlp, SelfAttention
+from benchmarks.models.common import ACTIVATIONS, Mlp, SelfAttention, after_layer_norm
 
 
-def _add_norm(
-    norm: nnx.LayerNorm, update: jax.Array | None, x: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _by_hand(sublayer: Any, norm: nnx.LayerNorm, update: jax.Array | None, x: jax.Array) -> Any:
+    """Adds an update, and gives the sublayer's own for the next norm to add."""
     if update is None:
-        return norm(x), x
-    return jax_norms.add_layer_norm(
-        update, x, norm.scale[...], norm.bias[...], epsilon=norm.epsilon
-    )
+        return sublayer(norm(x)), x
+    parameters = norm.scale[...], norm.bias[...]
+    y, x = jax_norms.add_layer_norm(update, x, *parameters, epsilon=norm.epsilon)
+    return after_layer_norm(sublayer, y, x, *parameters, epsilon=norm.epsilon) if sublayer else y, x
 
 
 class Block(nnx.Module):
@@ -29,10 +30,7 @@ class Block(nnx.Module):
 
     @nnx.jit
     def by_hand(self, update: jax.Array | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Its last update is left for the next norm to add."""
-        y, x = _add_norm(self.norm1, update, x)
-        y, x = _add_norm(self.norm2, self.attention(y), x)
-        return self.mlp(y), x
+        return _by_hand(self.mlp, self.norm2, *_by_hand(self.attention, self.norm1, update, x))
 
 
 class Transformer(nnx.Module):
@@ -51,4 +49,4 @@ class Transformer(nnx.Module):
         update, x = None, x + self.positions[...].astype(x.dtype)
         for block in self.blocks:
             update, x = block.by_hand(update, x)
-        return _add_norm(self.norm, update, x)[0]
+        return _by_hand(None, self.norm, update, x)[0]

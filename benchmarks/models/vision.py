@@ -14,6 +14,7 @@ from benchmarks.models.common import (
     Mlp,
     Model,
     SelfAttention,
+    after_layer_norm,
     cross_entropy,
     labels,
 )
@@ -60,12 +61,15 @@ class Modulation(nnx.Module):
     def __call__(self, x: jax.Array, shift: jax.Array, scale: jax.Array) -> jax.Array:
         return self.norm(x) * (1 + scale) + shift
 
-    def by_hand(self, pending: Any, x: jax.Array, shift: jax.Array, scale: jax.Array) -> Any:
-        """`pending` is an update with its gate."""
+    def by_hand(
+        self, sublayer: Any, pending: Any, x: jax.Array, shift: jax.Array, scale: jax.Array
+    ) -> Any:
+        """`pending` is an update with its gate. The sublayer's own is left for the next norm."""
         if pending is None:
-            return self(x, shift, scale), x
-        options = {"epsilon": self.norm.epsilon, "scale_offset": 1, "update_scale": pending[1]}
-        return jax_norms.add_layer_norm(pending[0], x, scale, shift, **options)
+            return sublayer(self(x, shift, scale)), x
+        (update, gate), options = pending, {"epsilon": self.norm.epsilon, "scale_offset": 1}
+        y, x = jax_norms.add_layer_norm(update, x, scale, shift, update_scale=gate, **options)
+        return after_layer_norm(sublayer, y, x, scale, shift, **options) if sublayer else y, x
 
 
 class DitBlock(nnx.Module):
@@ -82,9 +86,9 @@ class DitBlock(nnx.Module):
     @nnx.jit
     def by_hand(self, pending: Any, x: jax.Array, condition: jax.Array) -> Any:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulate.vectors(condition)
-        y, x = self.modulate.by_hand(pending, x, shift1, scale1)
-        y, x = self.modulate.by_hand((self.attention(y), gate1), x, shift2, scale2)
-        return (self.mlp(y), gate2), x
+        update, x = self.modulate.by_hand(self.attention, pending, x, shift1, scale1)
+        update, x = self.modulate.by_hand(self.mlp, (update, gate1), x, shift2, scale2)
+        return (update, gate2), x
 
 
 class Dit(nnx.Module):
@@ -110,7 +114,9 @@ class Dit(nnx.Module):
         pending, x = None, self.start(patches)
         for block in self.blocks:
             pending, x = block.by_hand(pending, x, condition)
-        return self.head(self.modulate.by_hand(pending, x, *self.modulate.vectors(condition))[0])
+        return self.head(
+            self.modulate.by_hand(None, pending, x, *self.modulate.vectors(condition))[0]
+        )
 
 
 def dit(small: bool = False) -> Model:

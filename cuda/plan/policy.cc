@@ -156,8 +156,7 @@ bool short_rows(const LogitRows& logits, int most_classes) {
 
 Plan select(const RowNormForward& norm, Planner& planner) {
   using namespace row_norm;
-  const int64_t rows = norm.shape.segments * norm.shape.rows,
-                chunks = norm.shape.width / planner.dtypes.chunk();
+  const int64_t rows = norm.shape.rows, chunks = norm.shape.width / planner.dtypes.chunk();
   // Many blocks of a warp or two take longer to start than they save.
   const int64_t pieces = row_pieces(norm.shape.width, planner.dtypes.chunk());
   const bool few_rows =

@@ -91,8 +91,9 @@ std::optional<PersistentRows> persistent_rows(const RowNormForward& norm, Varian
                                  .arrays = 1 + !!norm.residual + !!norm.neighbours.gate,
                                  .reduces_rows = !split,
                                  .pairs_halves = !!norm.neighbours.rotary.cos};
-  const int small_rows = norm.neighbours.kind() == Neighbour::kNone ? 4 : 16;
-  return persistent_rows(norm.shape, needs, variants, split ? 0 : small_rows,
+  if (!split && norm.neighbours.kind() != Neighbour::kNone)
+    return persistent_rows(norm.shape, needs, variants, 8, 8, planner);
+  return persistent_rows(norm.shape, needs, variants, split ? 0 : 4,
                          !split && norm.plain() ? 20 : 0, planner);
 }
 
@@ -116,8 +117,8 @@ int register_chunks(const RowNormForward& norm, const Planner& planner) {
   // This balances a thread's fixed costs against the rows in flight.
   const int ideal = row_norm::is_light(norm.plain(), planner.dtypes.chunk()) ? 2 : 4;
   // With few rows the time is all latency, so every row should start at once.
-  const int64_t at_once = ceil_div(norm.shape.segments * norm.shape.rows * row_chunks,
-                                   planner.device.multiprocessors * 2 * kBlock);
+  const int64_t at_once =
+      ceil_div(norm.shape.rows * row_chunks, planner.device.multiprocessors * 2 * kBlock);
   const int fewest = ceil_div(row_chunks, at_once < ideal ? kBlock : kBlock / 2);
   int best = std::clamp<int64_t>(std::min<int64_t>(at_once, ideal), std::min(fewest, kMost), kMost);
   if (at_once < ideal) return best;

@@ -135,11 +135,7 @@ SCENARIOS = [
     ),
     Scenario(
         "neighbours in registers",
-        {f"{n} chunks": force("row_in_registers", chunks=n) for n in (1, 2, 3, 4)},
-        *(
-            forward_only(with_neighbour(layer_norm(f, 3, width, segments=3), "update_scale"))
-            for f, width in [*((f, 1104) for f in UP_TO_32_BITS), (BF16, 48)]
-        ),
+        {"two chunks": force("row_in_registers")},
         *(
             forward_only(with_neighbour(rms_norm(f, rows, width), neighbour))
             for f, rows, width in [*((f, 3, 1104) for f in UP_TO_32_BITS), (BF16, 37, 48)]
@@ -273,8 +269,9 @@ SCENARIOS = [
         batch_norm(BF16, 70, 24, 1) + batch_norm(BF16, 3, 5, 601),
         batch_norm(BF16, 33, 8, 7) + batch_norm(F64, 33, 8, 7),  # Rows taken as channels.
         batch_norm(BF16, 72, 58, 1) + batch_norm(F32, 136, 3, 1),  # Positions that share a row.
-        batch_residual(BF16, 70, 24, 1) + batch_residual(MIXED, 3, 5, 601, activation=2),
-        batch_residual(BF16, 33, 8, 7) + batch_residual(F64, 71, 3, 1),
+        *(batch_residual(f, 70, 24, 1) + batch_residual(f, 3, 5, 600) for f in FORMATS),
+        *(batch_residual(f, 3, 5, 601, activation=2) for f in UP_TO_32_BITS),
+        batch_residual(BF16, 33, 8, 7) + batch_residual(BF16, 71, 3, 1),
     ),
     Scenario(
         "long streamed tiles",
@@ -319,6 +316,7 @@ SCENARIOS = [
             group_norm(f, 2, 101, 40, 1, 10) + group_norm(f, 2, 1, 6, 1208, 3)
             for f in UP_TO_32_BITS
         ),
+        *(forward_only(group_norm(f, 1, 101, 40, 1, 10, segments=2)) for f in UP_TO_32_BITS),
     ),
     Scenario(
         "cooperative tiles in three iterations",

@@ -43,7 +43,7 @@ def test_rotary(plan, shape, x_dtype, override_plans):
     check_rotary(name, (2, rows // 2, 3, width), (1, rows // 2, 1, width // 2), "cuda", x_dtype)
 
 
-@rows_in(ROWS + IN_REGISTERS)
+@rows_in(ROWS)
 def test_update_scale(plan, shape, override_plans):
     override_plans(**plan)
     each = (3, 1, shape[1])

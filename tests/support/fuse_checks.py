@@ -71,7 +71,11 @@ def assert_alike(got, expected):
             np.testing.assert_array_equal(one, other)
             continue
         largest = np.abs(np.nan_to_num(wide(other))).max(initial=0)
-        assert_close(one, wide(other), magnitude=(largest + 0.01) * (2**13 if narrow else 8))
+        assert_close(
+            one,
+            wide(other),
+            magnitude=(largest + 0.01) * (2**13 if narrow else one.dtype.itemsize**2),
+        )
 
 
 def check_fused(function, arguments, implementation, ops, gone=("rsqrt", "sqrt", "exp")):

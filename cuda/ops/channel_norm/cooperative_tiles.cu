@@ -29,11 +29,6 @@ __device__ uint32_t segment_of(const ChannelNorm& norm, uint32_t matrix) {
 }
 
 template <typename V>
-__device__ bool matrices_share_parameters(const ChannelNorm& norm) {
-  return !kMatrixIsGroup<V> && norm.shape.segments == 1;
-}
-
-template <typename V>
 __device__ __forceinline__ void load_parameters(const ChannelNorm& norm,
                                                 const typename V::Block& tile, uint32_t matrix) {
   const uint32_t segment = segment_of<V>(norm, matrix);
@@ -69,14 +64,15 @@ __device__ __forceinline__ void normalize_at_once(const ChannelNormForward& norm
   tile.for_each_item(batch, [&](const auto& item) { item.run.store_bits(norm.y, {y[item.nth]}); });
 }
 
-template <typename V>
+// It has no register to spare for finding out whether it must load the parameters in each round.
+template <typename V, bool kReloads>
 __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
     cooperative_forward_kernel(const __grid_constant__ CooperativeTiles layout,
                                const __grid_constant__ ChannelNormForward norm) {
   const typename V::Block tile(layout.tiling);
   GridExchange exchange(layout, tile);
   auto pipeline = exchange.start([&](const auto& batch) { tile.fetch(batch, 0, norm.x); });
-  if (matrices_share_parameters<V>(norm)) load_parameters<V>(norm, tile, 0);
+  if (!kReloads) load_parameters<V>(norm, tile, 0);
   Message* const by_group = exchange.group_table(0);
   const int group_channels = layout.group_channels.value();
 
@@ -110,7 +106,7 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
       return Message{moments.inverse_deviation(norm.epsilon), moments.pivot, moments.offset};
     });
     const int64_t matrix = exchange.matrix();
-    if (!matrices_share_parameters<V>(norm)) load_parameters<V>(norm, tile, matrix);
+    if (kReloads) load_parameters<V>(norm, tile, matrix);
     exchange.receive();
     // The last block has the least data, and here the others are not waiting for it.
     if (tile.part + 1 == layout.tiling.parts) {
@@ -226,7 +222,7 @@ __global__ void __launch_bounds__(kMaxCooperativeBlock, kCooperativeBlocks)
         sum = before.y + both[1];
       });
     }
-    if (!matrices_share_parameters<V>(norm) && !pipeline.last())
+    if ((kMatrixIsGroup<V> || !one_segment) && !pipeline.last())
       load_parameters<V>(norm, tile, exchange.matrix() + layout.workers);
     exchange.receive();
 
@@ -267,7 +263,9 @@ Refusal plan(const ChannelNorm& norm, int arrays, int group_tables, Planner& pla
 
 Refusal plan_forward(const ChannelNormForward& norm, Planner& planner) {
   return plan(norm, 1, 1, planner, [&]<typename V>(V, const CooperativeTiles& layout) {
-    planner.launch(cooperative_forward_kernel<V>, layout.launch_shape(), layout, norm);
+    planner.launch(norm.shape.segments > 1 ? cooperative_forward_kernel<V, true>
+                                           : cooperative_forward_kernel<V, kMatrixIsGroup<V>>,
+                   layout.launch_shape(), layout, norm);
     return kPlanned;
   });
 }

@@ -208,7 +208,7 @@ __device__ __forceinline__ void measure_groups(const ChannelNormForward& norm,
   });
 }
 
-template <typename V>
+template <typename V, bool kResidual>
 __device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
                                                 const typename V::Block& tile,
                                                 const ChannelMap<V>& map, uint32_t segment,
@@ -223,7 +223,7 @@ __device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
       if constexpr (V::kOnBefore)
         x[i] = fma(x[i], parameters.scale[item.nth], parameters.bias[item.nth]);
     }
-    if (!V::kOnBefore && norm.residual) {
+    if constexpr (kResidual) {
       typename V::Real residual[V::F::kChunk];
       tile.read(item, 1, norm.residual, residual);
 #pragma unroll
@@ -236,7 +236,7 @@ __device__ __forceinline__ void normalize_batch(const ChannelNormForward& norm,
 
 // Calls `visit(item, distance, g, scale)` for each item, where `distance` is x - pivot, and `scale`
 // is the position's, or 1.
-template <typename V, bool kMayHaveResidual = false, typename Visit>
+template <typename V, bool kResidual = false, typename Visit>
 __device__ __forceinline__ void for_each_gradient(const ChannelNormBackward& norm,
                                                   const typename V::Block& tile,
                                                   const ChannelMap<V>& map, uint32_t segment,
@@ -251,7 +251,7 @@ __device__ __forceinline__ void for_each_gradient(const ChannelNormBackward& nor
     tile.read(item, 1, norm.d_y, g);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) distance[i] = map.distance(distance[i], i);
-    if (kMayHaveResidual && norm.y_or_residual) {
+    if constexpr (kResidual) {
       Real third[kChunk];
       tile.read(item, 2, norm.y_or_residual, third);
       backpropagate(norm.affine.activation, g, [&](int i) {

@@ -82,19 +82,20 @@ constexpr int kThreadBound =
     V::F::kChunk == 8 && V::kLayout == Layout::kChannelsLast ? 640 : kMaxTileBlock;
 
 // A launch that measures and applies without a resident tile does both in one pass. That is
-// right only if the slope and the intercept are 0.
-template <typename V>
+// right only if the slope and the intercept are 0. With a residual, no tile is resident.
+template <typename V, bool kResidual = false>
 __global__ void __launch_bounds__(kThreadBound<V>)
     tiles_backward_kernel(const __grid_constant__ Tiling tiling,
                           const __grid_constant__ ChannelNormBackward norm, Phases phases,
                           const __grid_constant__ SumBuffers buffers) {
   using Real = typename V::Real;
   constexpr int kOwn = V::Block::kOwn, kChunk = V::F::kChunk;
+  const bool resident = !kResidual && tiling.resident;
   const typename V::Block tile(tiling);
   const auto fetch = [&](const auto& batch) {
     tile.fetch(batch, 0, norm.x);
     tile.fetch(batch, 1, norm.d_y);
-    if (!V::kOnBefore && norm.y_or_residual) tile.fetch(batch, 2, norm.y_or_residual);
+    if (kResidual) tile.fetch(batch, 2, norm.y_or_residual);
   };
   tile.start(fetch);
   const TileOwner owner(norm.shape, tile.matrix);
@@ -106,21 +107,21 @@ __global__ void __launch_bounds__(kThreadBound<V>)
     Real sums[2][kOwn] = {};
     const auto add = [&](const auto& item, const auto& distance, auto& g, Real scale) {
       add_to_sums<V>(item, distance, g, scale, sums);
-      if (!V::kOnBefore && phases.applies && !tiling.resident) {
+      if (!V::kOnBefore && phases.applies && !resident) {
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) g[i] *= map.gain[i % kOwn];
         tile.store(item, norm.d_x, g);
       }
     };
     tile.for_each_batch(fetch, [&](const auto& batch) {
-      for_each_gradient<V, !V::kOnBefore>(norm, tile, map, owner.segment, batch, add);
+      for_each_gradient<V, kResidual>(norm, tile, map, owner.segment, batch, add);
     });
     tile.sum_channels(sums, [&](int c, Real(&totals)[2]) {
       totals[0] = statistics_of(tile, c).normalized_sum(totals[0], totals[1]);
       const int64_t row = int64_t{tile.matrix} * tiling.parts + tile.part;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (tiling.resident) {
+        if (resident) {
           tile.entry(kOwn0 + i, c) = totals[i];
         } else {
           buffers.by_channel[i].as<Real>()[row * norm.shape.channels + tile.first_channel + c] =
@@ -128,10 +129,10 @@ __global__ void __launch_bounds__(kThreadBound<V>)
         }
       }
     });
-    if (!tiling.resident) return;
+    if (!resident) return;
   }
-  const SharedTables tables(tiling.resident ? tiling.parts : 1);
-  if (tiling.resident) {
+  const SharedTables tables(resident ? tiling.parts : 1);
+  if (resident) {
     tables.read([&] { merge_resident_groups<V>(norm, tiling, tile, buffers); });
     __syncthreads();
   }
@@ -143,7 +144,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
     });
     tile.for_each_batch(fetch, [&](const auto& batch) {
       Real by_position[2 * kTileBatch] = {};
-      for_each_gradient<V, !V::kOnBefore>(
+      for_each_gradient<V, kResidual>(
           norm, tile, map, owner.segment, batch,
           [&](const auto& item, const auto& distance, auto& g, Real scale) {
 #pragma unroll
@@ -153,7 +154,7 @@ __global__ void __launch_bounds__(kThreadBound<V>)
               own[0] = fma(g[i], map.from_distance(distance[i], i), own[0]);
               own[1] += g[i];
             }
-            if (V::kOnBefore || tiling.resident || norm.slope.values || norm.intercept.values) {
+            if (V::kOnBefore || resident || norm.slope.values || norm.intercept.values) {
               terms.apply(map, distance, scale, g);
             } else {
           // With given statistics, an x that is not finite must not reach its gradient.
@@ -272,8 +273,9 @@ Refusal plan_streamed(const ChannelNormBackward& given, Planner& planner) {
       Tiling tiling = tuning::streamed_tiles(norm.shape.matrices(), V::needs(norm.arrays()), phases,
                                              most_parts, planner);
       tiling.reversed = !phases.measures;
-      planner.launch(tiles_backward_kernel<V>, tiling.launch_shape(), tiling, norm, phases,
-                     buffers);
+      planner.launch(
+          norm.y_or_residual ? tiles_backward_kernel<V, !V::kOnBefore> : tiles_backward_kernel<V>,
+          tiling.launch_shape(), tiling, norm, phases, buffers);
       return tiling;
     };
     if (measures) {

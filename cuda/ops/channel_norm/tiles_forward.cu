@@ -43,7 +43,8 @@ __device__ __forceinline__ void merge_resident_groups(const ChannelNormForward& 
   });
 }
 
-template <typename V>
+// With a residual it only applies. Testing for one as it runs costs other norms up to 6%.
+template <typename V, bool kResidual = false>
 __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ? 2 : 1)
     tiles_forward_kernel(const __grid_constant__ Tiling tiling,
                          const __grid_constant__ ChannelNormForward norm, Phases phases,
@@ -52,13 +53,13 @@ __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ?
   const typename V::Block tile(tiling);
   const auto fetch = [&](const auto& batch) {
     tile.fetch(batch, 0, norm.x);
-    if (!V::kOnBefore && norm.residual) tile.fetch(batch, 1, norm.residual);
+    if (kResidual) tile.fetch(batch, 1, norm.residual);
   };
   tile.start(fetch);
   const TileOwner owner(norm.shape, tile.matrix);
   if (phases.applies) load_table<V>(norm, tile, owner);
 
-  if (phases.measures) {
+  if (!kResidual && phases.measures) {
     measure_groups<V>(
         norm, tile, tile.channels, 1, [&](auto visit) { tile.peek(visit); },
         [&](auto visit) { tile.for_each_batch(fetch, visit); },
@@ -79,14 +80,15 @@ __global__ void __launch_bounds__(kMaxTileBlock, sizeof(typename V::Real) == 4 ?
         });
     if (!tiling.resident) return;
   }
-  const SharedTables tables(tiling.resident ? tiling.parts : 1);
-  if (tiling.resident) tables.read([&] { merge_resident_groups<V>(norm, tiling, tile); });
+  const bool resident = !kResidual && tiling.resident;
+  const SharedTables tables(resident ? tiling.parts : 1);
+  if (resident) tables.read([&] { merge_resident_groups<V>(norm, tiling, tile); });
   __syncthreads();
 
   const ChannelMap<V> map(tile);
   if (phases.applies) {
     tile.for_each_batch(fetch, [&](const auto& batch) {
-      normalize_batch<V>(norm, tile, map, owner.segment, batch);
+      normalize_batch<V, kResidual>(norm, tile, map, owner.segment, batch);
     });
   }
   tables.close();
@@ -104,7 +106,6 @@ Refusal plan_resident(const ChannelNormForward& norm, Planner& planner) {
 
 void measure(ChannelNormForward norm, Array parts, Planner& planner) {
   const ChannelsShape shape = norm.shape;
-  norm.residual = {};
   const int64_t most_parts = tuning::join_rows(norm, true);
   with_variant(norm.shape, {norm.x.dtype}, [&]<typename V>(V) {
     const Phases phases = {.measures = true};
@@ -126,7 +127,8 @@ void apply(ChannelNormForward norm, Planner& planner) {
     Tiling tiling = tuning::streamed_tiles(norm.shape.matrices(), V::needs(1 + !!norm.residual),
                                            phases, 0, planner);
     tiling.reversed = norm.just_measured();
-    planner.launch(tiles_forward_kernel<V>, tiling.launch_shape(), tiling, norm, phases, {});
+    planner.launch(norm.residual ? tiles_forward_kernel<V, !V::kOnBefore> : tiles_forward_kernel<V>,
+                   tiling.launch_shape(), tiling, norm, phases, {});
   });
 }
 

@@ -13,10 +13,11 @@ namespace {
 // split float32 rows are 6% slower with one block on a multiprocessor than with two.
 template <typename F, int kElements, bool kPlain, bool kSplit,
           Neighbour kNeighbour = Neighbour::kNone>
-constexpr int kBound =
-    kSplit && kNeighbour == Neighbour::kNone && std::is_same_v<F, Format<DType::kFloat32>> ? 1024
-    : kElements <= 24 || kPlain                                                            ? 512
-                                                                                           : 384;
+constexpr int kBound = [] {
+  if (kNeighbour != Neighbour::kNone) return kElements == 8 && F::kChunk == 8 ? 768 : 512;
+  if (kSplit && std::is_same_v<F, Format<DType::kFloat32>>) return 1024;
+  return kElements <= 24 || kPlain ? 512 : 384;
+}();
 
 template <typename F, int kElements, bool kPlain, bool kSplit,
           Neighbour kNeighbour = Neighbour::kNone>

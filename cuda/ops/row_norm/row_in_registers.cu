@@ -14,16 +14,12 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
                                                                                                : 0)
     row_in_registers_kernel(const RowThreads shape, typename F::Real epsilon,
                             typename F::Real scale_offset,
-                            const __grid_constant__ RowNormForward norm, Divisor segment_rows) {
+                            const __grid_constant__ RowNormForward norm) {
   using Real = typename F::Real;
   using Run = ChunkRun<F, kChunks>;
   const uint32_t rank = threadIdx.x & ((1 << shape.rank_bits) - 1);
   const uint32_t row = blockIdx.x * shape.rows_per_block + (threadIdx.x >> shape.rank_bits);
-  // Only adaptive norms have segments, and they scale their update.
-  constexpr bool kSegments = kNeighbour == Neighbour::kUpdateScale;
-  const uint32_t segment = kSegments ? segment_rows.quotient(row) : 0;
-  const bool exists = kSegments ? segment < static_cast<uint32_t>(norm.shape.segments)
-                                : row < static_cast<uint32_t>(norm.shape.rows);
+  const bool exists = row < static_cast<uint32_t>(norm.shape.rows);
   const uint32_t width = static_cast<uint32_t>(norm.shape.width) / F::kChunk * F::kChunk;
   const uint32_t column = rank * F::kChunk;
   // To rotate, a thread has the same chunk of each half.
@@ -35,15 +31,13 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
   Bits bits[kChunks];
   run.load_bits(norm.x, bits);
   Real scale[F::kChunk], bias[F::kChunk];
-  const auto load_vector = [&](Parameter vector, int chunk, Real* values) {
+  const auto load_parameters = [&](int chunk) {
     // Chunks past the row's end read its last entries, which is cheaper than a test.
     const uint32_t first = min(column + chunk * run.spacing, width - F::kChunk);
-    const int64_t start = kSegments && exists ? segment * vector.segment_stride : 0;
-    load_entries<F>(vector.values.as<Real>() + start + first, values);
-  };
-  const auto load_parameters = [&](int chunk) {
-    load_vector(norm.affine.scale, chunk, scale);
-    if (!kPlain && norm.affine.bias.values) load_vector(norm.affine.bias, chunk, bias);
+    load_entries<F>(norm.affine.scale.values.as<Real>() + first, scale);
+    if (!kPlain && norm.affine.bias.values) {
+      load_entries<F>(norm.affine.bias.values.as<Real>() + first, bias);
+    }
   };
 #pragma unroll
   for (Real& value : bias) value = 0;
@@ -54,14 +48,9 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
   if (const Array array = second_input<kNeighbour>(norm); array || kNeighbour == Neighbour::kGate) {
     Bits second_bits[kChunks];
     run.load_bits(array, second_bits);
-    Real update_scale[Run::kCount];
-#pragma unroll
-    for (int c = 0; c < kChunks && kNeighbour == Neighbour::kUpdateScale; ++c) {
-      load_vector(norm.neighbours.update_scale, c, update_scale + c * F::kChunk);
-    }
     unpack<F>(norm.x, bits, x);
     unpack<F>(array, second_bits, second);
-    prologue<kNeighbour>(norm, run, true, x, second, update_scale);
+    prologue<kNeighbour>(norm, run, true, x, second, {});
   } else {
     unpack<F>(norm.x, bits, x);
   }
@@ -85,40 +74,32 @@ __global__ void __launch_bounds__(kMaxRegistersBlock,
   if (exists && rank == 0) save_statistics(norm.statistics, row, rstd, moments);
 }
 
-template <typename F, bool kPlain, Neighbour kNeighbour = Neighbour::kNone>
-constexpr std::array kKernels = {row_in_registers_kernel<F, 1, kPlain, kNeighbour>,
-                                 row_in_registers_kernel<F, 2, kPlain, kNeighbour>,
-                                 row_in_registers_kernel<F, 3, kPlain, kNeighbour>,
-                                 row_in_registers_kernel<F, 4, kPlain, kNeighbour>};
+template <typename F, bool kPlain>
+constexpr std::array kKernels = {
+    row_in_registers_kernel<F, 1, kPlain>, row_in_registers_kernel<F, 2, kPlain>,
+    row_in_registers_kernel<F, 3, kPlain>, row_in_registers_kernel<F, 4, kPlain>};
 
 Refusal plan(const RowNormForward& norm, Planner& planner) {
-  const int64_t rows = norm.shape.segments * norm.shape.rows, width = norm.shape.width;
+  const auto [segments, rows, width] = norm.shape;
   if (width % planner.dtypes.chunk() != 0) return "the rows are not whole chunks";
-  if (rows > (int64_t{1} << 31) - kMaxRegistersBlock) return "there are too many rows";
+  if (rows >> 31) return "there are too many rows";
   const int64_t row_chunks = width / planner.dtypes.chunk();
   const Neighbour neighbour = norm.neighbours.kind();
-  const bool two_chunks = neighbour == Neighbour::kGate || neighbour == Neighbour::kRotary;
+  const bool two_chunks = neighbour != Neighbour::kNone;
   if (two_chunks && !norm.plain()) return "it gates and rotates only plain RMS norm";
   if (neighbour == Neighbour::kRotary && row_chunks % 2 != 0)
     return "the halves are not whole chunks";
-  if (norm.shape.segments > 1 && neighbour != Neighbour::kUpdateScale)
-    return "it takes segments only with a scaled update";
   const int chunks = two_chunks ? 2 : tuning::register_chunks(norm, planner);
   const RowThreads per_row = spread_row(ceil_div(row_chunks, chunks), kMaxRegistersBlock, 1, rows);
   if (per_row.blocks > 1) return "a row does not fit the registers of a block";
-  const auto choose = [&]<typename F, Neighbour kNeighbour>(F, NeighbourTag<kNeighbour>) {
-    if constexpr (kNeighbour == Neighbour::kNone) {
-      return (norm.plain() ? kKernels<F, true> : kKernels<F, false>)[chunks - 1];
-    } else if constexpr (kNeighbour == Neighbour::kUpdateScale) {
-      return kKernels<F, false, kNeighbour>[chunks - 1];
-    } else {
-      return row_in_registers_kernel<F, 2, true, kNeighbour>;
-    }
-  };
-  with_float_format(planner.dtypes, [&](auto format) {
-    planner.launch(with_neighbour(norm.neighbours, [&](auto tag) { return choose(format, tag); }),
-                   per_row.launch_shape(rows), per_row, norm.epsilon, norm.affine.scale_offset,
-                   norm, Divisor(norm.shape.rows));
+  with_float_format(planner.dtypes, [&]<typename F>(F) {
+    auto kernel = (norm.plain() ? kKernels<F, true> : kKernels<F, false>)[chunks - 1];
+    if (neighbour == Neighbour::kGate)
+      kernel = row_in_registers_kernel<F, 2, true, Neighbour::kGate>;
+    if (neighbour == Neighbour::kRotary)
+      kernel = row_in_registers_kernel<F, 2, true, Neighbour::kRotary>;
+    planner.launch(kernel, per_row.launch_shape(rows), per_row, norm.epsilon,
+                   norm.affine.scale_offset, norm);
   });
   return kPlanned;
 }
@@ -130,7 +111,7 @@ const Family<RowNormForward> kRowInRegisters = {
     .needs = "scale y",
     .takes =
         "centered pivot offset bias activation residual total mixed_dtypes gate gate_first cos sin "
-        "table_repeats update_scale segments",
+        "table_repeats",
     .plan = plan};
 
 }  // namespace jax_norms::row_norm

@@ -140,10 +140,10 @@ class Algebra:
         self._forms[node] = found
         return found
 
-    def coefficients(self, node: Node) -> dict[Monomial, Poly]:
+    def coefficients(self, poly: Poly) -> dict[Monomial, Poly]:
         """Those of each monomial in the variables, or nothing unless all consist of leaves."""
-        terms = self.form(node).collected(lambda atom: self.involves(Poly.atom(atom)))
-        leaves = all(atom.kind == LEAF for poly in terms.values() for atom in poly.atoms())
+        terms = poly.collected(lambda atom: self.involves(Poly.atom(atom)))
+        leaves = all(atom.kind == LEAF for own in terms.values() for atom in own.atoms())
         return terms if leaves else {}
 
     def operands(self, node: Node) -> list[Poly]:

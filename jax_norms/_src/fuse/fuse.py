@@ -7,10 +7,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jax_norms._src.core.arguments import Arguments
 from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.fuse.match import Place
 from jax_norms._src.fuse.rewrite import Rewriter
 
 _Parameters = ParamSpec("_Parameters")
@@ -36,7 +38,7 @@ def fuse(
     If it finds nothing, or code that is already differentiated, it warns once.
 
     Args:
-      fn: A function that `jit` could trace. Arguments that are not JAX arrays reach it as they are.
+      fn: A function that `jit` could trace. Arguments that are not arrays reach it as they are.
       implementation: By default, only what makes a step faster on a GPU is replaced. `"cuda"` and
         `"xla"` replace every match, and are passed on.
     """
@@ -58,7 +60,7 @@ def fuse(
             return outputs
 
         jaxpr, rewriter = jax.make_jaxpr(of_arrays)(*inputs), Rewriter(implementation)
-        rewrite = rewriter.of(jaxpr)
+        rewrite = rewriter.of(jaxpr, Place())
         warning = (
             _DIFFERENTIATED if rewriter.differentiated else None if rewriter.found else _NOTHING
         )
@@ -71,10 +73,16 @@ def fuse(
     return fused
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+    )
+
+
 def _arrays_in(tree: Any) -> tuple[list[jax.Array], Callable[[list[Any]], Any]]:
-    """Its JAX arrays, and a function that gives the tree with others in their places."""
+    """Its arrays, and a function that gives the tree with others in their places."""
     leaves, structure = jax.tree.flatten(tree)
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+    places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
 
     def with_arrays(arrays: list[Any]) -> Any:
         new = dict(zip(places, arrays, strict=True))

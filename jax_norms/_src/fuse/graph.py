@@ -161,9 +161,19 @@ def constant_multiple(node: Node) -> tuple[Node, float] | None:
 
 
 def viewed(node: Node) -> tuple[Node, View]:
-    """What a node is a view or a widening of, and that view."""
+    """What a node is a view or a widening of, and that view.
+
+    It also looks behind the rounding of an input, since a parameter's cast would be a launch.
+    """
+
+    def step_of(node: Node) -> View | None:
+        casts = node.widens or (
+            node.rounds and node.inputs[0].op == "input" and node.dtype != np.float64
+        )
+        return views.identity(node.size) if casts else node.view()
+
     view = views.identity(node.size)
-    while (step := views.identity(node.size) if node.widens else node.view()) is not None:
+    while (step := step_of(node)) is not None:
         try:
             view = views.composed(step, view)
         except views.NoViewError:

@@ -61,7 +61,7 @@ def _alternatives(algebra: Softmaxes, cut: Cut, anchor: Node, in_loop: bool) -> 
             drawback = _drawback(site, in_loop, differentiable)
         elif kinds == {LOGSUMEXP}:
             drawback = "a logsumexp alone is one that XLA fuses with what comes before it"
-        results = (*([site.total.node] if site.total else ()), *cut.forms)
+        results = (*([site.total.node] if site.total else ()), *sorted(cut.forms, reverse=True))
         call = functools.partial(Calls.results, site)
         matches.append(Match(site.op(kinds), (), anchor, first, results, call, drawback))
     return matches

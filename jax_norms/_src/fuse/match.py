@@ -2,15 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 
+from jax_norms._src.core.alignment import varying_axes
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.fuse.algebra import Read
 from jax_norms._src.fuse.graph import Node
 
 Results = Mapping[Node, jax.Array | Callable[[], jax.Array]]
 """Each then gets its node's type. A function is called only if something reads its node."""
+
+
+class Place(NamedTuple):
+    """What a jaxpr lies inside."""
+
+    loop: bool = False
+    checkpoint: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Match:
       neighbours: The keywords by which it takes in more than a norm.
       anchor: Where the user's line comes from.
       data: Its largest array.
-      results: The nodes that `call` gives values for.
+      results: The nodes that `call` gives values for. The first is sure to be needed.
       drawback: Why this place is not like those that the policy was measured on, if it is not.
     """
 
@@ -51,3 +60,23 @@ Finding = list[Match] | NearMiss
 
 class MismatchError(Exception):
     """Says why something is a near miss."""
+
+
+def like(value: jax.Array, node: Node) -> jax.Array:
+    """With the whole of that node's type."""
+    aval = node.aval
+    explicit = aval.sharding.mesh.explicit_axes
+    if value.shape != aval.shape:
+        value = jax.lax.reshape(value, aval.shape, out_sharding=aval.sharding if explicit else None)
+    if explicit and jax.typeof(value).sharding != aval.sharding:
+        value = jax.reshard(value, aval.sharding)
+    if (value.dtype, jax.typeof(value).weak_type) != (aval.dtype, aval.weak_type):
+        value = jax.lax.convert_element_type_p.bind(
+            value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    own, wanted = varying_axes(value), aval.manual_axis_type.varying
+    if own - wanted:
+        raise MismatchError("a result would vary over devices where the original does not")
+    return (
+        jax.lax.pcast(value, tuple(sorted(wanted - own)), to="varying") if wanted - own else value
+    )

@@ -23,6 +23,7 @@ class Neighbours:
     Attributes:
       arrays: `x` and the other arguments of its size, by their keywords.
       total: The sum with the residual, if the norm gives it.
+      products: Those that read `y`, if their gradients are to compute it again.
       covered: Nodes that no other norm may take in.
     """
 
@@ -33,6 +34,7 @@ class Neighbours:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     update_scale: Poly | None = None
     rotation: Rotation | None = None
+    products: tuple[Node, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -74,8 +76,7 @@ class Neighbours:
         self.y = y
 
 
-def with_neighbours(x: Node, y: Node, axes: NormAxes, claimed: Collection[Node]) -> Neighbours:
-    around = Neighbours({"x": x}, y)
+def take_in(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -> None:
     if "batch" in axes.op:
         _add_after(around, claimed)
     _activation(around, claimed)
@@ -83,7 +84,6 @@ def with_neighbours(x: Node, y: Node, axes: NormAxes, claimed: Collection[Node])
         _gate_before(around, claimed)
     if axes.on_last_axis and not around.names:
         _add_before(around, axes, claimed)
-    return around
 
 
 def _next(y: Node, ops: Collection[str], claimed: Collection[Node]) -> Iterator[Node]:

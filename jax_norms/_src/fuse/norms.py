@@ -12,8 +12,7 @@ import jax
 import jax_norms
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.kernel import Implementation
-from jax_norms._src.core.sharding import is_split
-from jax_norms._src.fuse import views
+from jax_norms._src.fuse import policy, views
 from jax_norms._src.fuse.algebra import (
     Algebra,
     Read,
@@ -23,11 +22,21 @@ from jax_norms._src.fuse.algebra import (
     tolerance,
     whole,
 )
-from jax_norms._src.fuse.graph import ELEMENTWISE, Graph, Node, bare, downstream, unrounded, viewed
-from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss, Results
-from jax_norms._src.fuse.neighbours import Neighbours, with_neighbours
+from jax_norms._src.fuse.graph import (
+    ELEMENTWISE,
+    Graph,
+    Node,
+    bare,
+    constant_multiple,
+    downstream,
+    unrounded,
+    viewed,
+)
+from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss, Place, Results
+from jax_norms._src.fuse.neighbours import Neighbours, take_in
 from jax_norms._src.fuse.norm_axes import NormAxes, norm_axes
-from jax_norms._src.fuse.polynomials import ONE, SUM, Atom, Monomial, Poly, monomial
+from jax_norms._src.fuse.polynomials import LEAF, ONE, SUM, Atom, Monomial, Poly, monomial
+from jax_norms._src.fuse.projections import products_of, recomputed_products
 from jax_norms._src.fuse.views import Shape, View
 
 _MEAN, _MEAN_SQUARE = "mean", "mean square"
@@ -81,11 +90,9 @@ class _Root:
     variance: Poly
     given: bool = False  # Whether they are no statistics of `x`, as in inference.
 
-    def affine(self, node: Node) -> tuple[Poly, Poly] | None:
-        """The scale and the bias, if the node is the normalized `x` with such."""
-        if node.size != self.x.size:
-            return None
-        terms, x, close = self.algebra.coefficients(node), whole(self.x), tolerance(self.x)
+    def affine(self, form: Poly) -> tuple[Poly, Poly] | None:
+        """The scale and the bias, if this is the normalized `x` with such, in the places of `x`."""
+        terms, x, close = self.algebra.coefficients(form), whole(self.x), tolerance(self.x)
         bias = terms.pop(ONE, Poly())
         expected = self.variance + Poly.number(self.epsilon)
         roots = [a for t in terms for a, _ in t if a.kind == SUM and a.of[0].near(expected, close)]
@@ -94,17 +101,17 @@ class _Root:
         rstd = frozenset([(roots[0], -0.5)])
         scale = terms.get(rstd | monomial(x), Poly())
         wanted = (Poly.atom(x) - self.mean) * Poly([(rstd, 1)]) * scale + bias
-        return (scale, bias) if scale and self.algebra.form(node).near(wanted, close) else None
+        return (scale, bias) if scale and form.near(wanted, close) else None
 
 
-def find_norms(graph: Graph) -> Iterator[Finding]:
+def find_norms(graph: Graph, place: Place) -> Iterator[Finding]:
     claimed: set[Node] = set()
     for node in graph.nodes:
         if power_of(node) in (0.5, -0.5) and node.floating and node.number is None:
             x = _squared_before(node)
             try:
                 root = _of_given_statistics(node) if x is None else _of_moments(node, x)
-                if root and (match := _match(root, claimed)):
+                if root and (match := _match(root, claimed, place)):
                     yield [match]
                 elif x is not None:
                     raise MismatchError("its root does not divide the array that was measured")
@@ -137,6 +144,7 @@ def _squared_before(root: Node) -> Node | None:
 def _base_of_square(factors: Sequence[Node]) -> Node | None:
     if len(factors) == 1:
         product = unrounded(factors[0])
+        product = unrounded(scaled[0]) if (scaled := constant_multiple(product)) else product
         if product.op != "mul":
             return product.inputs[0] if power_of(product) == 2 else None
         factors = product.inputs
@@ -209,17 +217,26 @@ class _Result:
     axes: NormAxes
     scale: Poly
     bias: Poly
+    order: View | None  # That of its elements, if it is not that of `x`.
 
 
 def _result(root: _Root, claimed: set[Node]) -> _Result | None:
     """The first node that has the normalized `x`, or the last that only scales and shifts that."""
 
     def as_result(node: Node) -> _Result | None:
-        if (affine := root.affine(node)) is None:
+        form = root.algebra.form(node)
+        # `vmap` may have moved an axis between the statistics and their use.
+        order = next((a.view for a in form.atoms() if a.kind == LEAF and a.node is root.x), None)
+        if order is None or node.size != root.x.size or (back := views.inverse(order)) is None:
             return None
-        shapes = node.shape, root.x.shape
-        axes = norm_axes(shapes, root.groups, bool(root.mean), affine, root.given)
-        return _Result(node, axes, *affine) if axes else None
+        moved = order != whole(root.x).view
+        try:
+            affine = root.affine(form.at(back) if moved else form)
+        except views.NoViewError:
+            return None
+        shapes = root.x.shape if moved else node.shape, root.x.shape
+        axes = affine and norm_axes(shapes, root.groups, bool(root.mean), affine, root.given)
+        return _Result(node, axes, *affine, order if moved else None) if axes and affine else None
 
     def passes(node: Node) -> bool:
         return root.algebra.form(node).mentions(lambda atom: atom.kind == SUM)
@@ -228,29 +245,36 @@ def _result(root: _Root, claimed: set[Node]) -> _Result | None:
     result = last = next(filter(None, map(as_result, near)), None)
     while last and len(last.node.readers) == 1 and last.node.readers[0] not in claimed:
         last = as_result(last.node.readers[0])
+        if last and last.order and result and not result.order:
+            break  # A transpose of the result is not the norm's.
         if last and not (last.node.widens or last.node.reshapes):
             result = last
     return result
 
 
-def _match(root: _Root, claimed: set[Node]) -> Match | None:
+def _match(root: _Root, claimed: set[Node], place: Place) -> Match | None:
     if (result := _result(root, claimed)) is None:
         return None
-    axes = result.axes
-    around = with_neighbours(root.x, result.node, axes, claimed)
-    statistics, drawback = _statistics_read_elsewhere(root, result)
-    if any(is_split(root.x.aval, axis) for axis in axes.whole if root.x.shape == axes.shape):
-        drawback = "its normalized axis is sharded, and a kernel would gather it"
+    axes, around = result.axes, Neighbours({"x": root.x}, result.node)
+    if result.order is None:
+        take_in(around, axes, claimed)
+    statistics, spare = _statistics_read_elsewhere(root, result)
     results = (around.y, *around.total, *statistics)
     claimed.update(around.covered, results)
+    if policy.recomputes(around.op(axes), place):
+        around.products = products_of(around.y)
+
+    drawback = policy.drawback_of_norm(root.x, around, axes)
+    drawback = "something else reads its statistics, so XLA measures anyway" if spare else drawback
     call = functools.partial(_call, root, result, around, statistics)
-    return Match(around.op(axes), around.names, root.node, root.x, results, call, drawback)
+    op, results = around.op(axes), results + around.products
+    return Match(op, around.names, root.node, root.x, results, call, drawback)
 
 
-def _statistics_read_elsewhere(root: _Root, result: _Result) -> tuple[dict[Node, int], str | None]:
-    """The nodes that batch norm's mean and variance can replace, each with which of them it is."""
+def _statistics_read_elsewhere(root: _Root, result: _Result) -> tuple[dict[Node, int], bool]:
+    """Those that batch norm returns, each with its place in that tuple, and whether others are."""
     if root.given:
-        return {}, None
+        return {}, False
     algebra, close, inner = root.algebra, tolerance(root.x), [result.node]
     for node in inner:
         measured = (x for x in node.inputs if algebra.form(x).mentions(lambda a: a.node is None))
@@ -263,11 +287,7 @@ def _statistics_read_elsewhere(root: _Root, result: _Result) -> tuple[dict[Node,
             statistics |= {
                 n: which for n in shared if algebra.form(n).near(moment.at(channels), close)
             }
-    spare = len(statistics) < len(shared)
-    return (
-        statistics,
-        "something else reads its statistics, so XLA measures anyway" if spare else None,
-    )
+    return statistics, len(statistics) < len(shared)
 
 
 def _call(
@@ -293,6 +313,14 @@ def _call(
     keywords |= {name: parameter(poly) for name, poly in vectors.items() if poly}
     found = getattr(jax_norms, around.op(axes))(**keywords, implementation=implementation)
     found = found if isinstance(found, tuple) else (found,)
-    values = {around.y: around.finish(found[0]), **{node: found[1] for node in around.total}}
+    y = around.finish(found[0])
+    values: dict[Node, Any] = dict.fromkeys(around.total, found[-1])
+    values[around.y] = y if result.order is None else views.spread(y, result.order, around.y.shape)
     values |= {node: found[which] for node, which in statistics.items()}
+    # A `custom_vjp` would take forward mode from the implementation that allows it.
+    if around.products and implementation != "xla":
+        options: dict[str, Any] = {"epsilon": root.epsilon, "dtype": around.y.dtype}
+        again = functools.partial(jax_norms.layer_norm, **options, implementation=implementation)
+        sources = {"x": found[1]} | {name: keywords[name] for name in vectors if name in keywords}
+        values |= recomputed_products(around.products, around.y, y, again, sources, read)
     return values

@@ -1,57 +1,74 @@
-"""Which matches make a training step faster, as measured on whole models on an H100."""
+"""Which matches make a training step faster.
+
+The figures come from `python -m benchmarks.pays` and `python -m benchmarks.steps` on an H100.
+"""
 
 import math
-from typing import NamedTuple
 
-from jax_norms._src.fuse.match import Match
+from jax_norms._src.core.sharding import is_split
+from jax_norms._src.fuse.graph import Node, bare, downstream
+from jax_norms._src.fuse.match import Match, Place
+from jax_norms._src.fuse.neighbours import Neighbours
+from jax_norms._src.fuse.norm_axes import NormAxes
 
-
-class _Rule(NamedTuple):
-    fewest: int | None  # Elements of the largest array, on one device. None if it never pays.
-    reason: str = "it is so small that a kernel of its own costs what it saves"
-
-
-_ALONE = _Rule(None, "with no neighbour to take in, XLA's fusions make as few passes")
-
-# The first that fits counts. A key is the end of a function's name, and perhaps one neighbour.
-TABLE = {
-    ("rms_norm", "rotary"): _Rule(1 << 20),
-    ("layer_norm", "rotary"): _Rule(1 << 20),
-    ("rms_norm", "gate"): _Rule(1 << 20),
-    ("layer_norm", "gate"): _Rule(1 << 20),
-    ("layer_norm", "update_scale"): _Rule(1 << 20),
-    ("add_rms_norm", None): _Rule(1 << 20),
-    ("add_layer_norm", None): _Rule(1 << 20),
-    ("rms_norm", None): _ALONE,
-    ("layer_norm", None): _ALONE,
-    ("group_norm", None): _Rule(1 << 20),
-    ("instance_norm", None): _Rule(1 << 20),
-    ("batch_norm_training", "residual"): _Rule(1 << 20),
-    ("batch_norm_training", "activation"): _Rule(1 << 20),
-    ("batch_norm_training", None): _Rule(1 << 20),
-    ("batch_norm_inference", None): _Rule(None, "XLA fuses given statistics into their neighbours"),
-    ("linear_cross_entropy", None): _Rule(1 << 26),
-    ("linear_token_loss", None): _Rule(1 << 26),
-    ("linear_token_statistics", None): _Rule(1 << 26),
-    ("linear_distillation_loss", None): _Rule(1 << 26),
-    ("cross_entropy", None): _Rule(1 << 22),
-    ("token_statistics", None): _Rule(1 << 22),
-    ("distillation_loss", None): _Rule(1 << 22),
+# The fewest elements, in the largest array on one device, from which a match pays. The first key
+# that fits counts: the end of a function's name, and perhaps a neighbour.
+_FEWEST = {
+    ("norm", "rotary"): 2**21,
+    ("norm", "gate"): 2**24,
+    ("norm", "update_scale"): 2**24,
+    ("rms_norm", None): 2**22,
+    ("layer_norm", None): 2**22,
+    ("group_norm", None): 2**20,
+    ("instance_norm", None): 2**20,
+    ("batch_norm_training", None): 2**20,
+    ("linear_cross_entropy", None): 2**26,
+    ("linear_token_loss", None): 2**26,
+    ("linear_token_statistics", None): 2**26,
+    ("linear_distillation_loss", None): 2**26,
+    ("cross_entropy", None): 2**22,
+    ("token_statistics", None): 2**22,
+    ("distillation_loss", None): 2**22,
 }
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def why_not(match: Match) -> str | None:
     """Why a match is left to XLA, or None if it pays."""
-    rule = next(
-        rule
-        for (op, neighbour), rule in TABLE.items()
+    if match.drawback:
+        return match.drawback
+    fewest = next(
+        fewest
+        for (op, neighbour), fewest in _FEWEST.items()
         if match.op.endswith(op) and neighbour in (None, *match.neighbours)
     )
     mesh = match.data.aval.sharding.mesh
-    devices = (
-        mesh.size // math.prod(mesh.shape[name] for name in mesh.manual_axes)
-        if not mesh.empty
-        else 1
-    )
-    pays = rule.fewest is not None and match.data.size >= rule.fewest * devices
-    return match.drawback if pays else rule.reason
+    devices = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    small = match.data.size < fewest * devices
+    return "it is so small that a kernel of its own costs what it saves" if small else None
+
+
+def drawback_of_norm(x: Node, around: Neighbours, axes: NormAxes) -> str | None:
+    """A custom call stops XLA from fusing what stands beside it."""
+    if axes.op == "batch_norm_inference":
+        return "XLA fuses given statistics into what stands beside them"
+    if x.shape == axes.shape and any(is_split(x.aval, axis) for axis in axes.whole):
+        return "its normalized axis is sharded, and a kernel would gather it"
+    after = downstream([around.y], lambda node: node.rounds or node.reshapes)
+    readers = {node.op for node in after if not (node.rounds or node.reshapes)}
+    if readers == {"reduce_sum"}:
+        return "its result is only summed, which XLA does without storing it"
+    alone = "axis" in axes.options and not around.names
+    if alone and not (bare(x).op in _PRODUCTS and readers <= {*_PRODUCTS, "add"}):
+        return "with no neighbour to take in, it would only come between XLA's fusions"
+    return None
+
+
+def recomputes(op: str, place: Place) -> bool:
+    """Whether the products after this norm should compute its result again for their gradients.
+
+    That takes 2% of a step and saves 9% of its memory. XLA did it with the layer norms of ViT and
+    DiT, but keeps the results of RMS norms.
+    """
+    return op == "add_layer_norm" and not place.checkpoint

@@ -10,7 +10,6 @@ import jax
 from jax.extend import source_info_util
 
 from jax_norms._src.core import private_jax
-from jax_norms._src.core.alignment import varying_axes
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.core.markers import noted
 from jax_norms._src.explain.explanation import Record
@@ -18,17 +17,17 @@ from jax_norms._src.explain.sources import source_of, users_traceback
 from jax_norms._src.fuse import policy
 from jax_norms._src.fuse.graph import Graph, Node, is_ours
 from jax_norms._src.fuse.losses import find_losses
-from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss
+from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss, Place, like
 from jax_norms._src.fuse.norms import find_norms
 
+_LOOPS, _CHECKPOINTS = ("scan", "while"), ("remat2", "checkpoint")
 # The primitives that are looked into, with the parameters that hold their jaxprs.
 _INNER = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "scan", "shard_map"), ("jaxpr",)),
+    **dict.fromkeys(("jit", *_CHECKPOINTS, "scan", "shard_map"), ("jaxpr",)),
     "closed_call": ("call_jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
 }
-_LOOPS = ("scan", "while")
 
 
 class Rewriter:
@@ -42,17 +41,17 @@ class Rewriter:
     def __init__(self, implementation: Implementation) -> None:
         self.implementation = implementation
         self.found = self.differentiated = False
-        self._rewrites: dict[tuple[int, bool], Rewrite] = {}
+        self._rewrites: dict[tuple[int, Place], Rewrite] = {}
 
-    def of(self, jaxpr: Any, in_loop: bool = False) -> "Rewrite":
-        key = id(jaxpr), in_loop
+    def of(self, jaxpr: Any, place: Place) -> "Rewrite":
+        key = id(jaxpr), place
         if key not in self._rewrites:
-            self._rewrites[key] = self._plan(jaxpr, in_loop)
+            self._rewrites[key] = self._plan(jaxpr, place)
         return self._rewrites[key]
 
-    def _plan(self, jaxpr: Any, in_loop: bool) -> "Rewrite":
+    def _plan(self, jaxpr: Any, place: Place) -> "Rewrite":
         rewrite = Rewrite(jaxpr, Graph(jaxpr), self.implementation)
-        for finding in _findings(rewrite.graph, in_loop):
+        for finding in _findings(rewrite.graph, place):
             chosen = self._choose(finding)
             if isinstance(chosen, Match):
                 rewrite.matches.append(chosen)
@@ -68,12 +67,18 @@ class Rewriter:
             if node.op == "custom_vjp_call" and node is min(
                 n for n in node.step.results if n.readers
             ):
-                for finding in _findings(Graph(node.params["call_jaxpr"]), in_loop):
+                for finding in _findings(Graph(node.params["call_jaxpr"]), place):
                     miss = _left(finding, "it has a custom_vjp of its own")
                     rewrite.notes.setdefault(node, []).append(_record(miss, node))
             for key in _INNER.get(node.op, ()):
                 for inner in _listed(node.params[key]):
-                    own = self.of(inner, in_loop or node.op in _LOOPS)
+                    own = self.of(
+                        inner,
+                        Place(
+                            place.loop or node.op in _LOOPS,
+                            place.checkpoint or node.op in _CHECKPOINTS,
+                        ),
+                    )
                     if own.changes:
                         rewrite.inner[node.step.equation, id(inner)] = own
         return rewrite
@@ -95,9 +100,9 @@ class Rewriter:
         )
 
 
-def _findings(graph: Graph, in_loop: bool) -> Iterator[Finding]:
-    yield from find_norms(graph)
-    yield from find_losses(graph, in_loop)
+def _findings(graph: Graph, place: Place) -> Iterator[Finding]:
+    yield from find_norms(graph, place)
+    yield from find_losses(graph, place.loop)
 
 
 def _listed(jaxprs: Any) -> Sequence[Any]:
@@ -134,7 +139,7 @@ class Rewrite:
         evaluator = _Evaluator(self, inputs)
         # In the program's order, so that the calls do not nest as deeply as the model is.
         for match in sorted(self.matches, key=lambda match: match.anchor):
-            evaluator.read(max(match.results))
+            evaluator.read(match.results[0])
         for node in self.graph.end.inputs:  # The effects too.
             evaluator.read(node)
         return list(map(evaluator.read, self.graph.outputs))
@@ -219,11 +224,11 @@ class _Evaluator:
                 if callable(value):
                     self.waiting[node] = functools.partial(self._call_later, match, node, value)
                 else:
-                    self.values[node] = _like(value, node.aval)
+                    self.values[node] = like(value, node)
 
     def _call_later(self, match: Match, node: Node, value: Callable[[], jax.Array]) -> None:
         with self._replacing(match):
-            self.values[node] = _like(value(), node.aval)
+            self.values[node] = like(value(), node)
 
     @contextlib.contextmanager
     def _replacing(self, match: Match) -> Iterator[None]:
@@ -236,22 +241,3 @@ class _Evaluator:
                 f"its types on this mesh do not suit our function: {str(error).splitlines()[0]}"
             )
             self.notes[match.anchor] = [_record(_left([match], reason))]
-
-
-def _like(value: jax.Array, aval: Any) -> jax.Array:
-    """With the whole of this type."""
-    explicit = aval.sharding.mesh.explicit_axes
-    if value.shape != aval.shape:
-        value = jax.lax.reshape(value, aval.shape, out_sharding=aval.sharding if explicit else None)
-    if explicit and jax.typeof(value).sharding != aval.sharding:
-        value = jax.reshard(value, aval.sharding)
-    if (value.dtype, jax.typeof(value).weak_type) != (aval.dtype, aval.weak_type):
-        value = jax.lax.convert_element_type_p.bind(
-            value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-        )
-    own, wanted = varying_axes(value), aval.manual_axis_type.varying
-    if own - wanted:
-        raise MismatchError("a result would vary over devices where the original does not")
-    return (
-        jax.lax.pcast(value, tuple(sorted(wanted - own)), to="varying") if wanted - own else value
-    )

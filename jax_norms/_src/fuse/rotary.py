@@ -66,7 +66,7 @@ class _Halves(Algebra):
         return {0: first, self.half: second}.get(start)
 
     def factors(self, node: Node, *kinds: str) -> list[Poly] | None:
-        terms = self.coefficients(node)
+        terms = self.coefficients(self.form(node))
         wanted = [monomial(self.part(kind)) for kind in kinds]
         return [terms[term] for term in wanted] if terms.keys() == set(wanted) else None
 

@@ -78,6 +78,13 @@ def composed(view: View, index: View) -> View:
     return merged(digits)
 
 
+def inverse(view: View) -> View | None:
+    """None unless it only reorders."""
+    digits = zip(view, strides([size for size, _ in view]), strict=True)
+    ordered = sorted(((stride, size, place) for (size, stride), place in digits), reverse=True)
+    return merged((size, place) for _, size, place in ordered) if all(s for _, s in view) else None
+
+
 def varies(view: View) -> bool:
     return any(stride for _, stride in view)
 

@@ -1,0 +1,127 @@
+"""What the policy makes of real models, and that their losses and gradients stay."""
+
+import collections
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from checks import assert_each_close
+from flax import nnx
+from fuse_checks import reasons_left, replaced_by
+from plain import rms_norm, standardize
+
+import jax_norms
+from benchmarks import steps
+from benchmarks.models import MODELS
+
+LAYERS = {"rms_norm": 2 * 28, "add_rms_norm": 2 * 28}
+GEMMA = {"rms_norm": 4 * 18, "add_rms_norm": 2 * 18}
+REPLACED = {
+    "gpt2": {"add_layer_norm": 24, "linear_cross_entropy": 1},
+    "qwen3": LAYERS | {"linear_cross_entropy": 1},
+    "qwen3_grpo": LAYERS | {"linear_token_loss": 1},
+    "gemma3": GEMMA | {"linear_cross_entropy": 1},
+    "gemma3_distilled": GEMMA | {"linear_distillation_loss": 1},
+    "vit": {"add_layer_norm": 23},
+    "dit": {"add_layer_norm": 24},
+    "vae_decoder": {"group_norm": 30},
+    "resnet50": {"batch_norm_training": 52},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_is_replaced_at_full_size(name):
+    model = MODELS[name]()
+    module, batch = nnx.eval_shape(lambda: model.build(nnx.Rngs(0))), jax.eval_shape(model.batch)
+    ops, _ = replaced_by(jax_norms.nnx.fuse(model.loss), module, batch)
+    assert collections.Counter(ops) == REPLACED[name]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_small_models_agree(name, everything, all_pay):
+    model = MODELS[name](small=True)
+    inputs = steps.inputs_of(model)
+    (expected, state), gradients = jax.jit(steps.step_of(model, "xla"))(*inputs)
+    for side in ("fuse", "by_hand"):
+        (value, own_state), own = jax.jit(steps.step_of(model, side))(*inputs)
+        np.testing.assert_allclose(value, expected, rtol=0.01, atol=1e-3)
+        assert steps.relative_difference(own, gradients) < 0.06
+        assert not state or steps.relative_difference(own_state, state) < 0.01
+
+
+HIDDEN = jax.ShapeDtypeStruct((8, 2048, 512), jnp.bfloat16)
+KERNEL = jax.ShapeDtypeStruct((512, 65536), jnp.bfloat16)
+
+
+def losses(hidden, kernel, **options):
+    logits = jnp.matmul(hidden, kernel, **options).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(
+        logits, jnp.zeros(hidden.shape[:-1], int)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda h, k: losses(h, k).mean(), "linear_cross_entropy"),
+        (lambda h, k: jax.lax.stop_gradient(losses(h, k)), "linear_token_statistics"),
+        (losses, "token_statistics"),
+        (lambda h, k: jax.lax.map(lambda h: losses(h, k).sum(), h), "cross_entropy"),
+        (lambda h, k: losses(h, k, preferred_element_type=jnp.float32).mean(), "cross_entropy"),
+    ],
+    ids=["a sum", "no gradient", "no sum", "in a loop", "float32 logits"],
+)
+def test_the_product_stays_where_ours_would_not_pay(function, op):
+    assert replaced_by(jax_norms.fuse(function), HIDDEN, KERNEL)[0] == [op]
+
+
+def with_its_variance(x):
+    variance = (total := x + x * x).var(-1, keepdims=True)
+    return (total - total.mean(-1, keepdims=True)) / jnp.sqrt(variance + 1e-5), variance
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: rms_norm(x, 2), "with no neighbour"),
+        (lambda x: standardize(x[0, :8] + x[1, :8], -1), "so small"),
+        (lambda x: standardize(x + x * x, -1).mean(1), "only summed"),
+        (
+            lambda x: (x - jnp.arange(512.0)) / jnp.sqrt(jnp.arange(512.0) + 1e-5),
+            "given statistics",
+        ),
+        (with_its_variance, "reads its statistics"),
+    ],
+)
+def test_norms_that_do_not_pay(function, reason):
+    (left,) = reasons_left(jax_norms.fuse(function), HIDDEN)
+    assert reason in left
+
+
+def test_tunix_qwen3(all_pay):
+    qwen3 = pytest.importorskip("tunix.models.qwen3.model")
+    from tunix.sft.peft_trainer import _default_loss_fn as loss
+
+    sizes = {"num_layers": 2, "vocab_size": 96, "embed_dim": 32, "hidden_dim": 48, "num_heads": 4}
+    config = dataclasses.replace(
+        qwen3.ModelConfig.qwen3_0p6b(), **sizes, head_dim=16, num_kv_heads=2
+    )
+    model = qwen3.Qwen3(config, rngs=nnx.Rngs(0))
+    tokens = jax.random.randint(jax.random.key(0), (2, 8), 0, 96)
+    batch = (
+        tokens,
+        tokens % 3 > 0,
+        jnp.broadcast_to(jnp.arange(8), (2, 8)),
+        jnp.tril(jnp.ones((2, 8, 8), bool)),
+    )
+
+    fused = jax_norms.nnx.fuse(loss)
+    ops, left = replaced_by(fused, model, *batch)
+    assert collections.Counter(ops) == {"rms_norm": 5, "add_rms_norm": 4, "linear_cross_entropy": 1}
+    assert left.isdisjoint({"sqrt", "rsqrt", "concatenate", "log"})
+    with jax.default_matmul_precision("highest"):
+        got, expected = (nnx.jit(nnx.value_and_grad(f))(model, *batch) for f in (fused, loss))
+    assert_each_close(got, expected)
