@@ -1,4 +1,4 @@
-"""Draws the README's chart of speed against XLA, and the sweep's plot, from their JSON."""
+"""Draws the README's charts of speed against XLA, and the sweep's plot, from their JSON."""
 
 import argparse
 import json
@@ -12,6 +12,8 @@ RESULTS = Path(__file__).parent / "results" / "ops.json"
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 SWEEP_RESULTS = RESULTS.with_name("sweep.json")
 SWEEP_PLOT = CHART.with_name("sweep.svg")
+MODEL_RESULTS = RESULTS.with_name("steps.json")
+MODEL_CHART = CHART.with_name("models.svg")
 
 # On a transparent background, these stand out from both white and near-black pages.
 INK, BAR = "#767d86", "#2f81f7"
@@ -54,14 +56,36 @@ def draw(results: dict[str, Any], path: Path) -> None:
         whole = axes.barh(list(ranges), highs, height=0.65, color=BAR, alpha=0.4)
         axes.barh(list(ranges), lows, height=0.65, color=BAR)
         axes.bar_label(whole, [label(*pair) for pair in ranges.values()], padding=5)
-        axes.axvline(1, color=INK, linewidth=1, linestyle="--")
-        axes.set_xticks([1], ["XLA"])
-        axes.set(xlim=(0, 1.18 * max(highs)), ylim=(len(ranges) - 0.4, -0.6))
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-        axes.set_title(f"Speed-up, forward and backward, on an {results['device']}", loc="left")
+        title = f"Speed-up, forward and backward, on an {results['device']}"
+        against_xla(axes, max(highs), len(ranges), title)
         axes.set_xlabel("Solid: the least over an op's large shapes. Faint: the greatest.")
         save(figure, path)
+
+
+def draw_models(results: dict[str, Any], path: Path) -> None:
+    rows = results["models"]
+    panels = {
+        "Speed-up under fuse": [row["xla"]["ms"] / row["fuse"]["ms"] for row in rows],
+        "Temporary memory": [row["fuse"]["gib"] / row["xla"]["gib"] for row in rows],
+    }
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(8, 1 + 0.26 * len(rows)), layout="constrained")
+        grid = figure.subplots(1, 2, sharey=True)
+        for axes, (title, ratios) in zip(grid, panels.items(), strict=True):
+            bars = axes.barh([row["name"] for row in rows], ratios, height=0.65, color=BAR)
+            axes.bar_label(bars, fmt="%.2fx", padding=5)
+            against_xla(axes, max(ratios), len(rows), title)
+        figure.supxlabel(f"Value and gradient, on an {results['device']}", size="medium")
+        save(figure, path)
+
+
+def against_xla(axes: Any, highest: float, bars: int, title: str) -> None:
+    axes.axvline(1, color=INK, linewidth=1, linestyle="--")
+    axes.set_xticks([1], ["XLA"])
+    axes.set(xlim=(0, 1.18 * highest), ylim=(bars - 0.4, -0.6))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    axes.set_title(title, loc="left")
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -106,11 +130,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--load", type=Path, default=RESULTS, help="the benchmark's JSON")
     parser.add_argument(
-        "--output", type=Path, default=CHART, help="the chart's SVG; the plot goes beside it"
+        "--output", type=Path, default=CHART, help="the chart's SVG; the others go beside it"
     )
     options = parser.parse_args()
     draw(json.loads(options.load.read_text()), options.output)
     draw_sweep(json.loads(SWEEP_RESULTS.read_text()), options.output.with_name(SWEEP_PLOT.name))
+    draw_models(json.loads(MODEL_RESULTS.read_text()), options.output.with_name(MODEL_CHART.name))
 
 
 if __name__ == "__main__":

@@ -22,11 +22,18 @@ HEADER = """\
 
 def sections() -> dict[str, dict[str, Callable[..., Any]]]:
     functions = {name: getattr(jax_norms, name) for name in jax_norms.__all__}
-    titles = {"norms": "Norms", "losses": "Losses", "output_layer": "The output layer"}
+    titles = {
+        "fuse": "Whole programs",
+        "explain": "Whole programs",
+        "norms": "Norms",
+        "losses": "Losses",
+        "output_layer": "The output layer",
+    }
     found: dict[str, dict[str, Callable[..., Any]]] = {t: {} for t in (*titles.values(), "Others")}
     for name, function in sorted(functions.items(), key=lambda item: source_order(item[1])):
         found[titles.get(function.__module__.split(".")[2], "Others")][name] = function
     layers = {f"{n}.convert": getattr(jax_norms, n).convert for n in ("nnx", "linen", "equinox")}
+    found["Whole programs"]["nnx.fuse"] = jax_norms.nnx.fuse
     return found | {"Layers": layers}
 
 

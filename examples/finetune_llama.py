@@ -1,8 +1,8 @@
 """Reports a pretrained Llama-style model's perplexity on some data, and fine-tunes it on that data.
 
 The data is a text, or pairs of a prompt and a response, where only the responses have a loss. Its
-start is held out for the perplexity, and the rest is trained on. The model, in llama.py, runs on
-`add_rms_norm` and `linear_cross_entropy`, which skips the tokens that have no loss.
+start is held out for the perplexity, and the rest is trained on. The model, in llama.py, is plain
+JAX, and one call of `jax_norms.fuse` puts the kernels into it.
 """
 
 import argparse
@@ -21,6 +21,8 @@ import optax
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tqdm import tqdm
+
+import jax_norms
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["config.json", "tokenizer.json", "*.safetensors"]
@@ -181,7 +183,7 @@ def main() -> None:
         jax.config.update("jax_default_matmul_precision", "highest")
     size = sum(leaf.size for leaf in jax.tree.leaves(parameters))
     print(f"{size / 1e6:.1f}M parameters, {options.dtype} on {jax.devices()[0].device_kind}")
-    loss = jax.jit(functools.partial(llama.loss, config, options.dtype))
+    loss = jax.jit(jax_norms.fuse(functools.partial(llama.loss, config, options.dtype)))
 
     def report(when: str, parameters: llama.Parameters) -> None:
         value = perplexity(loss, parameters, held_out, options.batch)

@@ -1,15 +1,13 @@
-"""A Llama-style language model on jax_norms, with the weights of a Hugging Face checkpoint."""
+"""A Llama-style language model in plain JAX, with the weights of a Hugging Face checkpoint."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-import jax_norms
+import optax
 
 IGNORED = -100
 Parameters = dict[str, Any]
@@ -79,21 +77,24 @@ def loss(
     config: Config, dtype: Any, parameters: Parameters, inputs: jax.Array, labels: jax.Array
 ) -> jax.Array:
     """The mean loss of the tokens whose label is not `IGNORED`, with products in `dtype`."""
-    add_norm = functools.partial(jax_norms.add_rms_norm, epsilon=config.epsilon)
 
-    def block(carry: tuple[jax.Array, jax.Array], layer: Parameters) -> tuple[Any, None]:
-        update, stream = carry
-        x, stream = add_norm(update, stream, layer["attention_scale"])
-        x, stream = add_norm(_attend(config, layer, x), stream, layer["mlp_scale"])
+    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        return (
+            x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.epsilon) * scale
+        ).astype(dtype)
+
+    def block(stream: jax.Array, layer: Parameters) -> tuple[jax.Array, None]:
+        stream += _attend(config, layer, norm(stream, layer["attention_scale"]))
+        x = norm(stream, layer["mlp_scale"])
         gated = jax.nn.silu(_project(x, layer["gate"])) * _project(x, layer["up"])
-        return (_project(gated, layer["down"]), stream), None
+        return stream + _project(gated, layer["down"]), None
 
     # The stream stays float32 under 16-bit updates.
-    stream = parameters["tokens"][inputs]
-    carry, _ = jax.lax.scan(block, (jnp.zeros_like(stream, dtype), stream), parameters["layers"])
-    x, _ = add_norm(*carry, parameters["final_scale"])
+    stream, _ = jax.lax.scan(block, parameters["tokens"][inputs], parameters["layers"])
     head = parameters["tokens"].T if config.tied else parameters["head"]
-    return jax_norms.linear_cross_entropy(x, head, labels, ignore_index=IGNORED)
+    logits = _project(norm(stream, parameters["final_scale"]), head).astype(jnp.float32)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return jnp.mean(losses, where=labels != IGNORED)
 
 
 def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:

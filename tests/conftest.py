@@ -12,6 +12,7 @@ from devices import on_cpu
 
 from jax_norms._src.core import extension, kernel, lowering, plans
 from jax_norms._src.diagnosis import why_kernels_cannot_run
+from jax_norms._src.fuse import policy
 
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("checks")
@@ -163,3 +164,15 @@ def tensor_cores(request, override_plans, monkeypatch):
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def all_pay(monkeypatch):
+    """Has `fuse` replace every match under `implementation=None` too, however small."""
+    monkeypatch.setattr(policy, "why_not", lambda match: None)
+
+
+@pytest.fixture
+def everything(through_primitives, all_pay, quick_compiles):
+    """An implementation under which `fuse` replaces every match."""
+    return through_primitives

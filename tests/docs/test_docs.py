@@ -79,7 +79,11 @@ def test_the_reference_is_in_step_with_the_docstrings():
 
 @pytest.mark.parametrize(
     ("draw", "results", "picture"),
-    [("draw", "RESULTS", "CHART"), ("draw_sweep", "SWEEP_RESULTS", "SWEEP_PLOT")],
+    [
+        ("draw", "RESULTS", "CHART"),
+        ("draw_sweep", "SWEEP_RESULTS", "SWEEP_PLOT"),
+        ("draw_models", "MODEL_RESULTS", "MODEL_CHART"),
+    ],
 )
 def test_the_pictures_show_the_recorded_results(draw, results, picture, tmp_path):
     pytest.importorskip("matplotlib")
@@ -90,5 +94,5 @@ def test_the_pictures_show_the_recorded_results(draw, results, picture, tmp_path
         re.findall(r">([^<]*)</text>", path.read_text())
         for path in (tmp_path / "chart.svg", chart[picture])
     )
-    assert "rms_norm" in fresh
+    assert {"rms_norm", "gpt2"} & set(fresh)
     assert shown == fresh, "run `python -m benchmarks.chart`"

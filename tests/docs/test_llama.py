@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import jax
@@ -14,7 +13,9 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 import pytest
-from checks import custom_calls, normal, wide
+from checks import normal, wide
+
+import jax_norms
 
 EXAMPLE = Path(llama.__file__).with_name("finetune_llama.py")
 WORDS = [f"w{index}" for index in range(50)]
@@ -114,19 +115,30 @@ def folder(example, tmp_path):
     return tmp_path
 
 
-def test_loss_matches_a_float64_reference(through_primitives):
+def test_loss_matches_a_float64_reference(implementation):
     loss, parameters = model(jnp.float32, tied=False)
     with jax.default_matmul_precision("highest"):
-        got = jax.jit(loss)(parameters, TOKENS[None, :16], TOKENS[None, 1:17])
+        got = jax.jit(jax_norms.fuse(loss, implementation=implementation))(
+            parameters, TOKENS[None, :16], TOKENS[None, 1:17]
+        )
     expected = reference_losses(random_tensors(tied=False), TOKENS[:17]).mean()
     assert float(got) == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_bfloat16_step_calls_the_kernels(native):
+def test_a_bfloat16_step_of_a_real_size_calls_the_kernels(native):
     loss, parameters = model(jnp.bfloat16)
-    calls = custom_calls(jax.grad(loss), parameters, TOKENS[None, :16], TOKENS[None, 1:17])
-    for kernel in ("norm_forward", "norm_backward", "cross_entropy"):
-        assert any(kernel in call for call in calls)
+    wider = {32: 512, 16: 256, len(WORDS): 32000}
+    parameters = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct([wider.get(n, n) for n in x.shape], x.dtype), parameters
+    )
+    tokens = jax.ShapeDtypeStruct((8, 1024), np.int32)
+    step = jax.grad(jax_norms.fuse(loss))
+    ops = {
+        call.op
+        for call in jax_norms.explain(step)(parameters, tokens, tokens).calls
+        if call.runs == "cuda"
+    }
+    assert ops == {"add_rms_norm", "linear_cross_entropy"}
 
 
 def test_example_reports_the_perplexity_and_lowers_it(folder):
@@ -192,7 +204,7 @@ def test_example_names_what_is_wrong(example, folder, file, content, message, mo
 
 
 @on_request
-def test_pretrained_loss_and_gradient_equal_those_of_transformers(example):
+def test_pretrained_loss_and_gradient_equal_those_of_transformers(example, all_pay):
     import torch
     import transformers
 
@@ -207,7 +219,9 @@ def test_pretrained_loss_and_gradient_equal_those_of_transformers(example):
     expected_gradient = theirs.model.embed_tokens.weight.grad.numpy()
 
     config, parameters = example.load(folder)
-    loss = jax.jit(jax.value_and_grad(functools.partial(llama.loss, config, jnp.float32)))
+    loss = jax.jit(
+        jax.value_and_grad(jax_norms.fuse(functools.partial(llama.loss, config, jnp.float32)))
+    )
     with jax.default_matmul_precision("highest"):
         got, gradients = loss(parameters, tokens[:, :-1], labels[:, 1:])
     norm = np.linalg.norm
@@ -218,35 +232,19 @@ def test_pretrained_loss_and_gradient_equal_those_of_transformers(example):
 
 
 @on_request
-def test_pretrained_loss_and_gradients_with_masked_prompts_equal_plain_jax(example, monkeypatch):
+def test_pretrained_loss_and_gradients_with_masked_prompts_equal_plain_jax(example, all_pay):
     folder = example.model_folder(example.DEFAULT_MODEL)
     texts = [example.topics[name] for name in ("assignment", "calls", "class", "function")]
     lines = [json.dumps({"prompt": text[:500], "response": text[500:800]}) for text in texts]
     config, parameters = example.load(folder)
     batch = example.pair_windows(folder, lines, 256)
 
-    def run():
-        loss = jax.value_and_grad(functools.partial(llama.loss, config, jnp.float32))
-        with jax.default_matmul_precision("highest"):
-            return jax.jit(loss)(parameters, *batch)
-
-    def add_rms_norm(update, stream, scale, epsilon):
-        total = stream + update
-        return total * jax.lax.rsqrt((total**2).mean(-1, keepdims=True) + epsilon) * scale, total
-
-    def linear_cross_entropy(hidden, kernel, labels, ignore_index):
-        kept = labels != ignore_index
-        losses = example.optax.softmax_cross_entropy_with_integer_labels(
-            hidden @ kernel, labels * kept
+    loss = functools.partial(llama.loss, config, jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        (got, gradients), (expected, wanted) = (
+            jax.jit(jax.value_and_grad(one))(parameters, *batch)
+            for one in (jax_norms.fuse(loss), loss)
         )
-        return losses.mean(where=kept)
-
-    got, gradients = run()
-    plain = types.SimpleNamespace(
-        add_rms_norm=add_rms_norm, linear_cross_entropy=linear_cross_entropy
-    )
-    monkeypatch.setattr(llama, "jax_norms", plain)
-    expected, wanted = run()
     tree = example.optax.tree
     difference = tree.norm(tree.sub(gradients, wanted)) / tree.norm(wanted)
     share = np.mean(batch[1] != llama.IGNORED)

@@ -30,6 +30,7 @@ def test_diagnosis_checks_every_op(tmp_path):
         "TokenStatistics",
         "explain",
         "export_exemptions",
+        "fuse",
     }
     assert {words[0] for words in lines if words[1:2] == ["ok"]} == ops
     runs = ["Kernels", "run", "on", "this", "GPU"] in lines

@@ -41,7 +41,7 @@ def test_what_is_replaced_at_full_size(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_small_models_agree(name, everything, all_pay):
+def test_small_models_agree(name, everything):
     model = MODELS[name](small=True)
     inputs = steps.inputs_of(model)
     (expected, state), gradients = jax.jit(steps.step_of(model, "xla"))(*inputs)
@@ -93,6 +93,7 @@ def with_its_variance(x):
             lambda x: (x - jnp.arange(512.0)) / jnp.sqrt(jnp.arange(512.0) + 1e-5),
             "given statistics",
         ),
+        (lambda x: standardize((x + x * x).reshape(8, -1, 8), -1), "so narrow"),
         (with_its_variance, "reads its statistics"),
     ],
 )

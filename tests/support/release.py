@@ -73,6 +73,10 @@ def inference(x, scale, bias, **options):
     return jax_norms.batch_norm_inference(x, scale, bias, mean=bias, var=1 + scale**2, **options)
 
 
+def after_residual(op, x, residual, *vectors, **options):
+    return op(x, *vectors, residual=residual, activation="silu", **options)
+
+
 def mapped_training(x, *vectors, **options):
     return jax.vmap(lambda x: jax_norms.batch_norm_training(x, *vectors, **options))(x)
 
@@ -97,6 +101,30 @@ PROGRAMS = {
         functools.partial(jax_norms.rms_norm, scale_offset=1), ((4, 512, 768), (4, 1, 768))
     ),
     "add_rms_norm": Program(jax_norms.add_rms_norm, ((1024, 512), (1024, 512), (512,)), "bfloat16"),
+    "rms_norm-gate": Program(
+        lambda x, gate, scale, **options: jax_norms.rms_norm(x, scale, gate=gate, **options),
+        ((1024, 512), (1024, 512), (512,)),
+    ),
+    "layer_norm-rotary": Program(
+        lambda x, *tables, **options: jax_norms.layer_norm(x, rotary=tables, **options),
+        ((2, 64, 4, 128), (1, 64, 1, 64), (1, 64, 1, 64)),
+    ),
+    "add_layer_norm-scaled": Program(
+        lambda x, residual, scale, factor, **options: jax_norms.add_layer_norm(
+            x, residual, scale, update_scale=factor, **options
+        ),
+        ((4, 512, 768), (4, 512, 768), (4, 1, 768), (4, 1, 768)),
+    ),
+    "group_norm-adaptive": Program(
+        functools.partial(jax_norms.group_norm, **GROUPS), ((4, 64, 64, 128), (4, 128), (4, 128))
+    ),
+    **{
+        f"batch_norm_{name}-residual": Program(
+            functools.partial(after_residual, op),
+            ((16, 32, 32, 128), (16, 32, 32, 128), (128,), (128,)),
+        )
+        for name, op in [("training", training), ("inference", inference)]
+    },
     "channel_norm": with_vectors(jax_norms.channel_norm, (8, 256, 1031), 1),
     "channel_norm-tall": with_vectors(jax_norms.channel_norm, (1, 40000, 72), 1),
     "group_norm": with_vectors(jax_norms.group_norm, (4, 64, 64, 128), **GROUPS),

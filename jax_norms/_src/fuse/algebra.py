@@ -103,6 +103,7 @@ class Algebra:
 
     def __init__(self, variables: Collection[Node]) -> None:
         self.variables, self.first, self._depth = variables, min(variables).index, 0
+        self._involved = set(variables)
         self._forms = {node: Poly.atom(whole(node)) for node in variables}
 
     def is_variable(self, atom: Atom) -> bool:
@@ -118,6 +119,11 @@ class Algebra:
 
     def involves(self, poly: Poly) -> bool:
         return poly.mentions(self.is_variable)
+
+    def depends(self, node: Node) -> bool:
+        """Whether the node's form has a variable."""
+        self.form(node)
+        return node in self._involved
 
     def form(self, node: Node) -> Poly:
         if (known := self._forms.get(node)) is not None:
@@ -137,12 +143,14 @@ class Algebra:
             self._depth -= 1
         if found is None or len(found.terms) > _MOST_TERMS or not self.involves(found):
             found = leaf(node)
+        else:
+            self._involved.add(node)
         self._forms[node] = found
         return found
 
     def coefficients(self, poly: Poly) -> dict[Monomial, Poly]:
         """Those of each monomial in the variables, or nothing unless all consist of leaves."""
-        terms = poly.collected(lambda atom: self.involves(Poly.atom(atom)))
+        terms = poly.collected(lambda atom: atom.mentions(self.is_variable))
         leaves = all(atom.kind == LEAF for own in terms.values() for atom in own.atoms())
         return terms if leaves else {}
 
@@ -173,9 +181,9 @@ class Algebra:
         return self.reduce(poly, shape, axes, lambda t: self.sum_of(t, shape, axes) if t else count)
 
     def _general_rule(self, node: Node) -> Poly | None:
-        if (view := node.view()) is not None:
+        if (view := node.view) is not None:
             poly = self.form(node.inputs[0])
-            return poly if node.reshapes else poly.at(view)
+            return poly if node.reshapes or not self.depends(node.inputs[0]) else poly.at(view)
         if not node.floating:
             return None
         if node.rounds:
@@ -189,7 +197,7 @@ class Algebra:
             )
         if (exponent := power_of(node)) is not None:
             return self.operands(node)[0] ** exponent
-        if node.op not in _RULES or not any(self.involves(self.form(x)) for x in node.inputs):
+        if node.op not in _RULES or not any(map(self.depends, node.inputs)):
             return None
         return _RULES[node.op](*self.operands(node))
 

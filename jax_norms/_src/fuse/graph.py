@@ -26,6 +26,8 @@ ELEMENTWISE = (
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not"),
 )
 
+_FLOATING = frozenset(FLOATING)
+_MOVES = frozenset((*RESHAPES, "broadcast_in_dim", "transpose", "gather"))
 _FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*RESHAPES, CAST, "broadcast_in_dim", "stop_gradient"), lambda x: x),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -49,7 +51,6 @@ class Step:
         return self.nested[-1]
 
 
-@dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
     """A value. Its index is above those of its inputs.
 
@@ -58,53 +59,40 @@ class Node:
       value: That of a constant, which may be a tracer.
       number: What all its elements are, if that is known.
       readers: Those that a result or an effect needs.
+      regular: Whether it has elements, and a shape that is known.
+      rounds: Whether it is a cast that changes its input by rounding at most.
+      view: That of its first input, if it only moves or repeats that input's elements.
     """
 
-    index: int
-    op: str
-    aval: Any
-    inputs: tuple["Node", ...] = ()
-    step: Step | None = None
-    value: Any = None
-    number: float | None = None
-    readers: list["Node"] = dataclasses.field(default_factory=list)
+    def __init__(
+        self,
+        index: int,
+        op: str,
+        aval: Any,
+        inputs: tuple["Node", ...] = (),
+        step: Step | None = None,
+        value: Any = None,
+    ) -> None:
+        self.index, self.op, self.aval, self.inputs = index, op, aval, inputs
+        self.step, self.value = step, value
+        self.readers: list[Node] = []
+        self.params: Mapping[str, Any] = step.equation.params if step else {}
+        self.shape: Shape = getattr(aval, "shape", ())
+        self.dtype: Any = getattr(aval, "dtype", None)
+        self.size = math.prod(self.shape)
+        self.regular = isinstance(self.size, int) and self.size > 0
+        self.floating = self.dtype in _FLOATING
+        self.rounds = op == CAST and self.floating and inputs[0].floating
+        self.view = _view(self) if op in _MOVES and self.regular else None
+        self.reshapes = self.view is not None and self.view == views.identity(self.size)
+        self.number = _folded(self)
 
     def __lt__(self, other: "Node") -> bool:
         return self.index < other.index
 
     @property
-    def params(self) -> Mapping[str, Any]:
-        return self.step.equation.params if self.step else {}
-
-    @property
-    def shape(self) -> Shape:
-        return getattr(self.aval, "shape", ())
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self.aval, "dtype", None)
-
-    @property
-    def floating(self) -> bool:
-        return isinstance(self.dtype, np.dtype) and self.dtype in FLOATING
-
-    @property
     def concrete(self) -> bool:
         return self.op == "constant" and not isinstance(self.value, jax.core.Tracer)
-
-    @property
-    def regular(self) -> bool:
-        """Whether it has elements, and a shape that is known."""
-        return all(isinstance(size, int) and size > 0 for size in self.shape)
-
-    @property
-    def rounds(self) -> bool:
-        """Whether it is a cast that changes its input by rounding at most."""
-        return self.op == CAST and self.floating and self.inputs[0].floating
 
     @property
     def widens(self) -> bool:
@@ -115,23 +103,18 @@ class Node:
             and self.inputs[0].dtype != np.float64
         )
 
-    def view(self) -> View | None:
-        """That of its first input, if it only moves or repeats that input's elements."""
-        if not self.inputs or not self.regular:
-            return None
-        before = self.inputs[0]
-        if self.op == "broadcast_in_dim":
-            return views.broadcast(before.shape, self.shape, self.params["broadcast_dimensions"])
-        if self.op == "transpose":
-            return views.along(before.shape, self.params["permutation"])
-        whole = self.op == "gather" and self.params["slice_sizes"] == before.shape
-        takes_all = whole and self.inputs[1].number == 0 and self.size == before.size
-        reshapes = self.op in RESHAPES and not (self.op == "reshape" and self.params["dimensions"])
-        return views.identity(self.size) if takes_all or reshapes else None
 
-    @property
-    def reshapes(self) -> bool:
-        return self.view() == views.identity(self.size) and self.size == self.inputs[0].size
+def _view(node: Node) -> View | None:
+    before = node.inputs[0]
+    if node.op == "broadcast_in_dim":
+        return views.broadcast(before.shape, node.shape, node.params["broadcast_dimensions"])
+    if node.op == "transpose":
+        return views.along(before.shape, node.params["permutation"])
+    if node.op == "gather":
+        keeps = node.params["slice_sizes"] == before.shape and node.inputs[1].number == 0
+    else:
+        keeps = node.op != "reshape" or not node.params["dimensions"]
+    return views.identity(node.size) if keeps and node.size == before.size else None
 
 
 def bare(node: Node) -> Node:
@@ -170,7 +153,7 @@ def viewed(node: Node) -> tuple[Node, View]:
         casts = node.widens or (
             node.rounds and node.inputs[0].op == "input" and node.dtype != np.float64
         )
-        return views.identity(node.size) if casts else node.view()
+        return views.identity(node.size) if casts else node.view
 
     view = views.identity(node.size)
     while (step := step_of(node)) is not None:
@@ -225,23 +208,20 @@ class Graph:
         self._all.append(node := Node(len(self._all), op, aval, inputs, **fields))
         return node
 
-    def _constant(self, aval: Any, value: Any) -> Node:
-        node = self._add("constant", aval, value=value)
-        if node.shape == () and _is_real(node) and node.concrete:
-            node.number = float(np.asarray(value))
-        return node
-
     def _open(
         self, closed: Any, inputs: Sequence[Node], around: tuple[JaxprEqn, ...], scopes: Any
     ) -> list[Node]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         nodes = dict(zip(jaxpr.invars, inputs, strict=True))
         nodes |= {
-            v: self._constant(v.aval, x) for v, x in zip(jaxpr.constvars, constants, strict=True)
+            v: self._add("constant", v.aval, value=x)
+            for v, x in zip(jaxpr.constvars, constants, strict=True)
         }
 
         def node_of(v: Any) -> Node:
-            return self._constant(v.aval, v.val) if isinstance(v, Literal) else nodes[v]
+            return (
+                self._add("constant", v.aval, value=v.val) if isinstance(v, Literal) else nodes[v]
+            )
 
         for equation in jaxpr.eqns:
             operands, nested = tuple(map(node_of, equation.invars)), (*around, equation)
@@ -267,7 +247,6 @@ class Graph:
         step = Step(nested, scopes, self._effect if ordered else ())
         avals: list[Any] = [variable.aval for variable in equation.outvars] or [None]
         step.results = [self._add(op, aval, inputs, step=step) for aval in avals]
-        step.results[0].number = _folded(step.results[0])
         if ordered:
             self._effect = (step.results[0],)
         if key:
@@ -285,6 +264,8 @@ def _is_real(node: Node) -> bool:
 
 
 def _folded(node: Node) -> float | None:
+    if node.op == "constant":
+        return float(node.value) if node.shape == () and _is_real(node) and node.concrete else None
     if node.op not in _FOLDS or any(x.number is None for x in node.inputs) or not _is_real(node):
         return None
     with np.errstate(all="ignore"):

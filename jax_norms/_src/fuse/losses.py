@@ -5,11 +5,11 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jax_norms._src.fuse import softmax
+from jax_norms._src.fuse import policy, softmax
 from jax_norms._src.fuse.algebra import tolerance
 from jax_norms._src.fuse.graph import Graph, Node
 from jax_norms._src.fuse.loss_calls import Calls, Named, Site
-from jax_norms._src.fuse.match import Finding, Match, NearMiss
+from jax_norms._src.fuse.match import Finding, Match, NearMiss, Place
 from jax_norms._src.fuse.polynomials import Atom, Poly, monomial
 from jax_norms._src.fuse.product import Head, heads_of
 from jax_norms._src.fuse.softmax import (
@@ -26,17 +26,17 @@ from jax_norms._src.fuse.softmax import (
 from jax_norms._src.fuse.totals import Total, find_total, has_gradient, reaches_results
 
 
-def find_losses(graph: Graph, in_loop: bool) -> Iterator[Finding]:
+def find_losses(graph: Graph, place: Place) -> Iterator[Finding]:
     if not (sums := softmax.sums_of_exponentials(graph)):
         return
     algebra, seen = Softmaxes(sums), set[Node]()
     for logits, (anchor, *_) in sums.items():
         if logits not in seen and (cut := softmax.cut_after(algebra, logits)).forms:
             seen.update(cut.logits)
-            yield _alternatives(algebra, cut, anchor, in_loop)
+            yield _alternatives(algebra, cut, anchor, place)
 
 
-def _alternatives(algebra: Softmaxes, cut: Cut, anchor: Node, in_loop: bool) -> Finding:
+def _alternatives(algebra: Softmaxes, cut: Cut, anchor: Node, place: Place) -> Finding:
     first, statistics = cut.logits[0], statistics_in(*cut.forms.values())
     kinds = {atom.kind for atom in statistics}
     if kinds <= {LOGSUMEXP, MEAN_LOGIT, softmax.ARGMAX} and cut.needed:
@@ -56,11 +56,7 @@ def _alternatives(algebra: Softmaxes, cut: Cut, anchor: Node, in_loop: bool) -> 
             site = dataclasses.replace(site, named=None)
         if not site.named and not (site.linear and _is_token_loss(statistics)):
             site = dataclasses.replace(site, total=None)
-        drawback = None
-        if site.linear:
-            drawback = _drawback(site, in_loop, differentiable)
-        elif kinds == {LOGSUMEXP}:
-            drawback = "a logsumexp alone is one that XLA fuses with what comes before it"
+        drawback = policy.drawback_of_loss(site, kinds, differentiable, place)
         results = (*([site.total.node] if site.total else ()), *sorted(cut.forms, reverse=True))
         call = functools.partial(Calls.results, site)
         matches.append(Match(site.op(kinds), (), anchor, first, results, call, drawback))
@@ -100,18 +96,6 @@ def _is_token_loss(statistics: list[Atom]) -> bool:
     labelled = [atom for atom in statistics if atom.kind == LOG_PROB]
     same = all(atom.kind != DIVERGENCE and atom.of[0] == statistics[0].of[0] for atom in statistics)
     return len(labelled) == 1 and same
-
-
-def _drawback(site: Site, in_loop: bool, differentiable: bool) -> str | None:
-    if differentiable and site.total is None:
-        return "its gradient comes from more than one sum over tokens, which takes a fourth product"
-    if differentiable and in_loop:
-        return "in a loop, every iteration would keep a gradient of the kernel"
-    for head in site.heads.values():
-        narrow = all(operand.dtype.itemsize == 2 for operand in head.base.inputs)
-        if narrow and head.base.dtype.itemsize > 2 and not head.rounded:
-            return "its product keeps the logits in float32, and ours may round them"
-    return None
 
 
 def _named_loss(algebra: Softmaxes, cut: Cut, total: Total) -> Named | None:

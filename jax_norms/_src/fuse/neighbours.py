@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
+from jax_norms._src.fuse import views
 from jax_norms._src.fuse.algebra import Read, broadcast, leaf, spread
 from jax_norms._src.fuse.graph import Node, bare, downstream, only_feeds, unrounded, viewed
 from jax_norms._src.fuse.norm_axes import NormAxes
@@ -55,7 +56,7 @@ class Neighbours:
     def arguments(self, read: Read, axes: NormAxes) -> dict[str, Any]:
         """All but the parameters and the options that every norm has."""
         arguments: dict[str, Any] = {
-            name: read(node).reshape(axes.x_shape) for name, node in self.arrays.items()
+            name: views.reshaped(read(node), axes.x_shape) for name, node in self.arrays.items()
         }
         dtype = compute_dtype(self.y.dtype, *(node.dtype for node in self.arrays.values()))
         if self.update_scale:
@@ -66,7 +67,7 @@ class Neighbours:
         return arguments | self.options | ({} if self.total else axes.options)
 
     def finish(self, y: jax.Array) -> jax.Array:
-        return y.transpose(self.rotation.permutation) if self.rotation else y
+        return jax.lax.transpose(y, self.rotation.permutation) if self.rotation else y
 
     def extend(self, y: Node) -> None:
         """Makes `y` the result, or the cast that it only goes to."""

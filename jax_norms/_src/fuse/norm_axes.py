@@ -79,8 +79,12 @@ def norm_axes(
     shapes: Sequence[Shape], groups: View, centered: bool, affine: Sequence[Poly], given: bool
 ) -> NormAxes | None:
     """In the shape of the result or in that of `x`. None if these are no parameters of a norm."""
-    of_result, of_x = (_in_shape(shape, groups, centered, affine, given) for shape in shapes)
-    return of_result if of_result and of_result.on_last_axis else of_x or of_result
+    own = _in_shape(shapes[0], groups, centered, affine, given)
+    return (
+        own
+        if own and own.on_last_axis
+        else _in_shape(shapes[1], groups, centered, affine, given) or own
+    )
 
 
 def _in_shape(

@@ -100,8 +100,10 @@ class _Root:
             return None
         rstd = frozenset([(roots[0], -0.5)])
         scale = terms.get(rstd | monomial(x), Poly())
-        wanted = (Poly.atom(x) - self.mean) * Poly([(rstd, 1)]) * scale + bias
-        return (scale, bias) if scale and form.near(wanted, close) else None
+        shifts = (self.mean * Poly([(rstd, -1)])).terms  # None, or the one for the mean.
+        if not scale or terms.keys() != {rstd | monomial(x), *shifts}:
+            return None
+        return (scale, bias) if all(terms[t].near(scale * -1, close) for t in shifts) else None
 
 
 def find_norms(graph: Graph, place: Place) -> Iterator[Finding]:
@@ -127,7 +129,7 @@ def _squared_before(root: Node) -> Node | None:
         if len(pending) > _NEAR:
             break
         if (reduction := Reduction.of(node)) is None:
-            passes = node.op in (*ELEMENTWISE, "relu") or node.view() is not None
+            passes = node.op in (*ELEMENTWISE, "relu") or node.view is not None
             pending += [x for x in node.inputs if passes and x.number is None]
         elif (base := _base_of_square(reduction.factors)) and base.floating:
             x = unrounded(base)
@@ -244,7 +246,8 @@ def _result(root: _Root, claimed: set[Node]) -> _Result | None:
     near = itertools.islice(downstream([root.node], passes), _NEAR)
     result = last = next(filter(None, map(as_result, near)), None)
     while last and len(last.node.readers) == 1 and last.node.readers[0] not in claimed:
-        last = as_result(last.node.readers[0])
+        (node,) = last.node.readers
+        last = dataclasses.replace(last, node=node) if node.rounds else as_result(node)
         if last and last.order and result and not result.order:
             break  # A transpose of the result is not the norm's.
         if last and not (last.node.widens or last.node.reshapes):

@@ -4,12 +4,15 @@ The figures come from `python -m benchmarks.pays` and `python -m benchmarks.step
 """
 
 import math
+from collections.abc import Collection
 
 from jax_norms._src.core.sharding import is_split
 from jax_norms._src.fuse.graph import Node, bare, downstream
+from jax_norms._src.fuse.loss_calls import Site
 from jax_norms._src.fuse.match import Match, Place
 from jax_norms._src.fuse.neighbours import Neighbours
 from jax_norms._src.fuse.norm_axes import NormAxes
+from jax_norms._src.fuse.softmax import ARGMAX, LOGSUMEXP, MEAN_LOGIT
 
 # The fewest elements, in the largest array on one device, from which a match pays. The first key
 # that fits counts: the end of a function's name, and perhaps a neighbour.
@@ -31,6 +34,7 @@ _FEWEST = {
     ("distillation_loss", None): 2**22,
 }
 
+_NARROWEST = 64  # Entries of a normalized row, or classes.
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -55,6 +59,10 @@ def drawback_of_norm(x: Node, around: Neighbours, axes: NormAxes) -> str | None:
         return "XLA fuses given statistics into what stands beside them"
     if x.shape == axes.shape and any(is_split(x.aval, axis) for axis in axes.whole):
         return "its normalized axis is sharded, and a kernel would gather it"
+    if axes.on_last_axis and (
+        axes.shape[-1] < _NARROWEST or (around.rotation and axes.shape[-1] % 16)
+    ):
+        return "its rows are so narrow, or their halves so ragged, that the kernels gain nothing"
     after = downstream([around.y], lambda node: node.rounds or node.reshapes)
     readers = {node.op for node in after if not (node.rounds or node.reshapes)}
     if readers == {"reduce_sum"}:
@@ -62,6 +70,26 @@ def drawback_of_norm(x: Node, around: Neighbours, axes: NormAxes) -> str | None:
     alone = "axis" in axes.options and not around.names
     if alone and not (bare(x).op in _PRODUCTS and readers <= {*_PRODUCTS, "add"}):
         return "with no neighbour to take in, it would only come between XLA's fusions"
+    return None
+
+
+def drawback_of_loss(
+    site: Site, kinds: Collection[str], differentiable: bool, place: Place
+) -> str | None:
+    """`kinds` are those of the statistics that it takes."""
+    if site.cut.logits[0].shape[-1] < _NARROWEST:
+        return "it has so few classes that the kernels gain nothing"
+    if not site.linear:
+        alone = set(kinds) <= {LOGSUMEXP, MEAN_LOGIT, ARGMAX}
+        return "XLA fuses a logsumexp alone with what comes before it" if alone else None
+    if differentiable and site.total is None:
+        return "its gradient does not come from one sum over tokens, so it takes a fourth product"
+    if differentiable and place.loop:
+        return "in a loop, every iteration would keep a gradient of the kernel"
+    for head in site.heads.values():
+        narrow = all(operand.dtype.itemsize == 2 for operand in head.base.inputs)
+        if narrow and head.base.dtype.itemsize > 2 and not head.rounded:
+            return "its product keeps the logits in float32, and ours may round them"
     return None
 
 

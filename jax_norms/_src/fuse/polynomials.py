@@ -34,12 +34,16 @@ class Atom(NamedTuple):
     def at(self, index: View) -> "Atom":
         if self.view is None:
             return self._replace(of=tuple(part.at(index) for part in self.of))
-        return self._replace(view=views.composed(self.view, index))
+        return Atom(self.kind, views.composed(self.view, index), self.node, self.of, self.frozen)
 
     def varies(self, index: View) -> bool:
         if self.view is None:
             return any(atom.varies(index) for part in self.of for atom in part.atoms())
         return views.varies(views.composed(self.view, index))
+
+    def mentions(self, wanted: Callable[["Atom"], bool]) -> bool:
+        """Whether this is such an atom, or elementwise in one."""
+        return wanted(self) or (self.view is None and any(x.mentions(wanted) for x in self.of))
 
     def without_gradient(self) -> "Atom":
         frozen = self.node is not None and self.node.floating
@@ -65,7 +69,9 @@ def _product(factors: Iterable[tuple[Atom, float]]) -> Monomial:
     exponents: dict[Atom, float] = {}
     for atom, exponent in factors:
         exponents[atom] = exponents.get(atom, 0) + exponent
-    return frozenset((a, round(e, 13)) for a, e in exponents.items() if abs(e) > 1e-12)
+    return frozenset(
+        (a, round(e, 13) if e % 0.5 else e) for a, e in exponents.items() if abs(e) > 1e-12
+    )
 
 
 def in_order(term: Monomial) -> list[tuple[Atom, float]]:
@@ -146,11 +152,7 @@ class Poly:
         return (atom for term in self.terms for atom, _ in term)
 
     def mentions(self, wanted: Callable[[Atom], bool]) -> bool:
-        """Whether such an atom is here, or inside one that is elementwise."""
-        return any(
-            wanted(atom) or (atom.view is None and any(part.mentions(wanted) for part in atom.of))
-            for atom in self.atoms()
-        )
+        return any(atom.mentions(wanted) for term in self.terms for atom, _ in term)
 
     def _mapped(self, function: Callable[[Atom], Atom]) -> "Poly":
         return Poly((_product((function(a), e) for a, e in t), n) for t, n in self.terms.items())

@@ -102,7 +102,7 @@ class Rewriter:
 
 def _findings(graph: Graph, place: Place) -> Iterator[Finding]:
     yield from find_norms(graph, place)
-    yield from find_losses(graph, place.loop)
+    yield from find_losses(graph, place)
 
 
 def _listed(jaxprs: Any) -> Sequence[Any]:

@@ -32,7 +32,7 @@ class Rotation:
             array = jax.lax.broadcast_to_rank(array, len(self.shape))
             if array.shape[-1] == self.result.shape[-1]:
                 array = array[..., : array.shape[-1] // 2]
-            return array.transpose(np.argsort(self.permutation).tolist())
+            return jax.lax.transpose(array, np.argsort(self.permutation).tolist())
 
         return [table(self.cos), table(self.sin)]
 
@@ -101,7 +101,7 @@ def _keeps_rows(node: Node) -> bool:
     if node.op == "gather":
         last, numbers = len(node.shape) - 1, node.params["dimension_numbers"]
         return node.params["slice_sizes"][-1] == node.shape[-1] and last in numbers.offset_dims
-    view = node.view()
+    view = node.view
     return node.op in ("slice", "dynamic_slice") or (view is not None and _is_row(view, node.shape))
 
 
@@ -118,10 +118,12 @@ def rotation_after(y: Node) -> Rotation | None:
         y, permutation = start.readers[0], start.readers[0].params["permutation"]
     if y.shape[-1] % 2 or permutation[-1] != len(permutation) - 1:
         return None
+    if not any(node.op in ("split", "slice") for node in downstream([y], lambda node: node.rounds)):
+        return None
     algebra = _Halves(y)
-    near = downstream([y], lambda node: algebra.involves(algebra.form(node)))
+    near = downstream([y], algebra.depends)
     for node in itertools.islice(near, 32):
-        if node.shape != y.shape:
+        if node.shape != y.shape or node.op not in ("concatenate", "add", "sub"):
             continue
         if _joins_halves(node):
             first, second = (algebra.factors(x, _FIRST, _SECOND) for x in node.inputs)

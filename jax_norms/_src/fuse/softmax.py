@@ -105,7 +105,7 @@ class Softmaxes(Algebra):
             return hot if hot.mentions(lambda atom: atom.kind == labels.HOT) else None
         if node.op == "select_n" and len(node.inputs) == 3 and node.floating:
             return self._selected(node)
-        if node.op == "gather" and node.view() is None and node.floating:
+        if node.op == "gather" and node.view is None and node.floating:
             poly, shape = self.form(node.inputs[0]), node.inputs[0].shape
             if self.involves(poly) and (found := labels.labels_of_gather(node)):
                 return self.reduce(
@@ -117,7 +117,7 @@ class Softmaxes(Algebra):
 
     def _selected(self, node: Node) -> Poly | None:
         test = viewed(node.inputs[0])[0]
-        if not any(self.involves(self.form(x)) for x in node.inputs):
+        if not any(map(self.depends, node.inputs)):
             return None
         which, otherwise, chosen = self.operands(node)
         if [atom.kind for atom in which.atoms()] == [labels.HOT]:
@@ -164,7 +164,7 @@ class Softmaxes(Algebra):
         return z * power if z and power > 0 else None
 
     def _statistic(self, kind: str, shape: Shape, *of: Poly) -> Poly:
-        return Poly.atom(Atom(kind, views.reduced(shape, [len(shape) - 1]), of=of))
+        return Poly.atom(Atom(kind, views.reduced(shape, (len(shape) - 1,)), of=of))
 
     def _at(self, term: Monomial, found: Atom, shape: Shape) -> Poly | None:
         """The monomial at each row's label."""
@@ -314,7 +314,7 @@ def cut_after(algebra: Softmaxes, first: Node) -> Cut:
         nodes = downstream([logits], behind.__contains__)
         for node in itertools.islice(nodes, _FARTHEST):
             follows = node.op in ELEMENTWISE or node.op in ("gather", "argmax", "reduce_max")
-            if not node.regular or not (follows or Reduction.of(node) or node.view() is not None):
+            if not node.regular or not (follows or Reduction.of(node) or node.view is not None):
                 cut.needed.add(logits)
             elif form := cut.forms.get(node) or token_form(algebra, node, logits, behind):
                 cut.forms[node] = form

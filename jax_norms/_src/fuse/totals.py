@@ -186,7 +186,7 @@ def is_mask(atom: Atom) -> bool:
         if has_gradient(node) and node.number is None:
             passes = (
                 node.op in (CAST, "slice", "mul", "sub", "select_n", "concatenate", "pad")
-                or node.view()
+                or node.view
             )
             if not passes or len(pending) > 32:
                 return False

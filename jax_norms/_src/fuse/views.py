@@ -6,7 +6,7 @@ a size and a stride for each. Equal maps have equal views, however they were wri
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,16 @@ def strides(shape: Sequence[int]) -> list[int]:
 
 
 def identity(size: int) -> View:
-    return merged([(size, 1)])
+    return ((size, 1),) if size > 1 else ()
 
 
 def along(shape: Shape, axes: Iterable[int]) -> View:
     """The elements of an array that lie along these axes, in their order."""
+    return _along(shape, tuple(axes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _along(shape: Shape, axes: tuple[int, ...]) -> View:
     return merged((shape[axis], strides(shape)[axis]) for axis in axes)
 
 
@@ -46,7 +51,8 @@ def broadcast(small: Shape, full: Shape, axes: tuple[int, ...] | None = None) ->
     return merged((size, own[axis] if axis in spans else 0) for axis, size in enumerate(full))
 
 
-def reduced(shape: Shape, axes: Collection[int]) -> View:
+@functools.lru_cache(maxsize=4096)
+def reduced(shape: Shape, axes: tuple[int, ...]) -> View:
     """For each element, the first of those that a reduction over `axes` joins with it."""
     pairs = enumerate(zip(shape, strides(shape), strict=True))
     return merged((size, 0 if axis in axes else stride) for axis, (size, stride) in pairs)
@@ -107,4 +113,9 @@ def spread(array: jax.Array, view: View, shape: Shape) -> jax.Array:
         array = array.transpose([own.index(digit) for digit in digits if digit[1]])
         array = jnp.expand_dims(array, [i for i, (_, stride) in enumerate(digits) if not stride])
         array = jnp.broadcast_to(array, [size for size, _ in digits])
-    return array if array.shape == final else array.reshape(final)
+    return reshaped(array, final)
+
+
+def reshaped(array: jax.Array, shape: Shape) -> jax.Array:
+    """Spares tracing a reshape that does nothing."""
+    return array if array.shape == shape else jnp.reshape(array, shape)
