@@ -67,6 +67,10 @@ def with_metrics(z, labels, _):
     return jnp.mean(optax_loss(z, labels), where=MASK), metrics
 
 
+def accuracy_last(z, labels, _):
+    return optax_loss(z, labels).mean(), jnp.mean(z.argmax(-1) == labels)
+
+
 def with_another_term(z, labels, weights):
     return (
         optax_loss(z, labels).mean() + jnp.sum(weights**2) + 0.1 * jnp.mean(logsumexp(z, -1) ** 2)
@@ -136,6 +140,16 @@ LOSSES = {
         TOKEN,
     ),
     "metrics": (with_metrics, TOKEN),
+    "an accuracy after the loss": (accuracy_last, TOKEN),
+    "the sum and the mean": (lambda z, y, _: (total := optax_loss(z, y).sum(), total / 10), CE),
+    "one-hot of integers": (
+        lambda z, y, _: -jnp.sum(log_softmax(z) * one_hot(y, CLASSES, dtype=int)),
+        CE,
+    ),
+    "a power of a probability that underflows": (
+        lambda z, y, _: -jnp.sum(jnp.exp(0.01 * log_softmax(z * 64)) * one_hot(y, CLASSES)),
+        TOKEN,
+    ),
     "each token's": (lambda z, y, _: (log_prob(z, y), entropy(z)), STATISTICS),
     "each sequence's": (
         lambda z, y, _: jnp.tanh(jnp.sum(log_softmax(z) * one_hot(y, CLASSES), (1, 2))).sum(),
@@ -220,6 +234,31 @@ def test_not_a_product(product, everything):
     check_fused(function, [HIDDEN, KERNEL, BIAS], everything, None)
 
 
+def with_a_reference(log_p, reference):
+    gap = lax.stop_gradient(reference) - log_p
+    return jnp.mean(
+        0.1 * (jnp.exp(gap) - gap) - jnp.exp(log_p - lax.stop_gradient(log_p)) * WEIGHTS
+    )
+
+
+TWO_HEADS = {
+    "a reference last": (with_a_reference, [TOKEN, STATISTICS]),
+    "a reference first": (lambda one, other: with_a_reference(other, one), [TOKEN, STATISTICS]),
+    "two means": (lambda one, other: -one.mean() - 0.3 * other.mean(), [CE, CE]),
+    "two functions": (lambda one, other: jnp.sin(one).mean() + jnp.cos(other).mean(), [TOKEN] * 2),
+    "one function": (lambda one, other: jnp.sin(one * other).mean(), [TOKEN, STATISTICS]),
+}
+
+
+@pytest.mark.parametrize(("loss", "ops"), TWO_HEADS.values(), ids=TWO_HEADS)
+def test_two_output_layers_in_one_sum(loss, ops, everything):
+    def function(hidden, *kernels):
+        return loss(*(log_prob(hidden @ kernel, LABELS) for kernel in kernels))
+
+    arguments = [HIDDEN, KERNEL, normal(KERNEL.shape, seed=5)]
+    check_fused(function, arguments, everything, [f"linear_{op}" for op in ops], GONE)
+
+
 def kl(z, teacher):
     return jnp.sum(softmax(teacher) * (log_softmax(teacher) - log_softmax(z)), -1)
 
@@ -296,6 +335,9 @@ NEAR_MISSES = {
     "weights for each class": lambda z: -jnp.sum(log_softmax(z) * one_hot(ROWS, CLASSES) * BIAS),
     "weights along the wrong axis": lambda z: jnp.sum(optax_loss(z, ROWS)[:, None] * BIAS),
     "a mask on the classes": lambda z: optax_loss(z, ROWS, where=SQUARE < 1.5).mean(),
+    "a guard without its probability": lambda z: jnp.mean(
+        jnp.where(jnp.exp(v := log_softmax(z * 1024)) > 0, v, 0).mean(-1) + picked(v, ROWS)
+    ),
     "a divisor from the loss": lambda z: (v := optax_loss(z, ROWS)).sum() / (v * v).sum(),
     "weights from a sort of the loss": lambda z: jnp.sum((v := optax_loss(z, ROWS)) * jnp.sort(v)),
 }
@@ -323,6 +365,24 @@ def test_junk_in_a_masked_token_reaches_nothing(name, everything):
     junk = np.where(MASK[..., None], HIDDEN, np.nan), KERNEL, np.where(MASK, LABELS, 99)
     got = values_and_gradients(jax_norms.fuse(function, implementation=everything), *junk)
     assert_alike(got, values_and_gradients(function, HIDDEN, KERNEL, LABELS))
+
+
+PADDED = {
+    "beside a z-loss": lambda z, v, mask: jnp.mean(0.01 * logsumexp(z, -1) ** 2 - v * mask),
+    "beside a constant": lambda z, v, mask: jnp.mean(WEIGHTS + 1 - v * mask),
+    "inside a function": lambda z, v, mask: jnp.exp(jnp.where(mask, v + WEIGHTS, 0)).mean(),
+}
+
+
+@pytest.mark.parametrize("padding", [-1, -100])
+@pytest.mark.parametrize("loss", PADDED.values(), ids=PADDED)
+def test_a_mask_on_one_part_hides_padding(loss, padding, everything):
+    def function(hidden, kernel, labels):
+        return loss(z := hidden @ kernel, log_prob(z, labels), labels != padding)
+
+    kernel = normal((8, 128), deviation=0.5)
+    labels = np.where(MASK, LABELS, padding)
+    check_fused(function, [HIDDEN, kernel, labels], everything, [f"linear_{TOKEN}"], GONE)
 
 
 @pytest.mark.parametrize("name", ["optax", "focal"])

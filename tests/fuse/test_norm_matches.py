@@ -186,6 +186,12 @@ def by_halves(x, angles, sign=1):
     return jnp.concatenate([a * cos - b * sin, b * cos + sign * sin * a], -1)
 
 
+def sines_twice(x, angles):
+    (a, b), angles = jnp.split(rms_norm(x, 1), 2, -1), angles[:, None]
+    first = a * jnp.cos(angles) + b * jnp.sin(angles)
+    return jnp.concatenate([first, b * jnp.cos(angles) - a * jnp.sin(angles)], -1)
+
+
 def heads_first(x, angles, second=lambda angles: angles):
     angles = jnp.concatenate([angles, second(angles)], -1)
     return rotate_half(rms_norm(x, 1).transpose(0, 2, 1, 3), jnp.cos(angles), jnp.sin(angles))
@@ -218,6 +224,18 @@ NEIGHBOURS = {
     ),
     "LayerScale": (
         lambda x, y, s: standardize(x + y * s, -1),
+        [X, OTHER, SCALE],
+        "add_layer_norm",
+        ["add"],
+    ),
+    "the update before the residual": (
+        lambda x, y, s: standardize(y * s + jnp.tanh(x), -1),
+        [X, OTHER, SCALE],
+        "add_layer_norm",
+        ["mul"],
+    ),
+    "a factor that is shuffled twice": (
+        lambda x, y, s: standardize(x + y * (2 * s.reshape(3, -1).T).reshape(3, -1).T.ravel(), -1),
         [X, OTHER, SCALE],
         "add_layer_norm",
         ["add"],
@@ -255,6 +273,7 @@ NEIGHBOURS = {
         "rms_norm",
         ["concatenate"],
     ),
+    "rotary with each sine written twice": (sines_twice, [HEADS, ANGLES], "rms_norm", ["split"]),
     "rotate_half, heads first": (heads_first, [HEADS, ANGLES], "rms_norm", ["neg"]),
     "rotate_half, tiled": (tiled, [HEADS, ANGLES], "rms_norm", ["neg"]),
     "end of a block": (

@@ -179,17 +179,18 @@ def test_references():
 
 
 def test_what_is_no_array_passes_as_it_is():
-    marker, table = object(), np.array(["a", "b"])
+    marker, table, counts = object(), np.array(["a", "b"]), np.array([2**40])
 
     @jax_norms.fuse
     def function(layer, x, mode, *, flag, extras):
         """Its own words."""
         assert mode == "train" and flag is True and extras[0] is marker and extras[1] is table
-        return {"y": jax.vmap(layer)(x), "mode": mode, "none": None, "three": 3}
+        return {"y": jax.vmap(layer)(x), "mode": mode, "none": None, "three": 3, "np": counts}
 
     layer = eqx.nn.Sequential([eqx.nn.LayerNorm(8), eqx.nn.Lambda(jax.nn.gelu)])
     results = function(layer, jnp.asarray(X[0]), "train", flag=True, extras=(marker, table))
     assert_each_close(results.pop("y"), jax.vmap(layer)(X[0]))
+    assert results.pop("np") is counts
     assert results == {"mode": "train", "none": None, "three": 3}
     assert (function.__name__, function.__doc__) == ("function", "Its own words.")
 

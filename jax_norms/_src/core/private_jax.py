@@ -77,7 +77,9 @@ def is_custom_partitioning(equation: JaxprEqn) -> bool:
 
 def is_plain_jit(equation: JaxprEqn) -> bool:
     """Whether it is a `jit` that only calls its jaxpr, and says nothing of how or where."""
-    if equation.primitive.name != "jit" or equation.ctx.compute_type or equation.ctx.xla_metadata:
+    if equation.primitive.name != "jit" or equation.ctx.xla_metadata:
+        return False
+    if jax.__version_info__ < (0, 12) and equation.ctx.compute_type:
         return False
     params = equation.params
     placed = any(

@@ -5,6 +5,7 @@ Whatever it does not understand stays a leaf, so two values with the same form a
 rounding, and so are their gradients.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -61,20 +62,32 @@ def whole(node: Node) -> Atom:
 
 
 def operand_atom(operand: Node, node: Node) -> Atom:
-    """An operand of an elementwise node as a leaf, in the places of that node."""
+    """An operand of an elementwise node as an atom, in the places of that node."""
     base, view = viewed(operand)
-    return Atom(LEAF, view, base).at(views.broadcast(operand.shape, node.shape))
+    if operand.shape == node.shape:
+        return Atom(LEAF, view, base)
+    places = views.broadcast(operand.shape, node.shape)
+    try:
+        return Atom(LEAF, view, base).at(places)
+    except views.NoViewError:
+        return Atom(LEAF, places, operand)
 
 
 def leaf(node: Node) -> Poly:
     """A node that is taken as it is, but for its view and a constant factor."""
-    if node.number is not None and math.isfinite(node.number):
-        return Poly.number(node.number)
-    base, view = viewed(node)
-    if (scaled := constant_multiple(base)) is not None:
-        inner, factor = scaled
-        return leaf(inner).at(view) * factor
-    return Poly.atom(Atom(LEAF, view, base))
+    return operand_leaf(node, node)
+
+
+def operand_leaf(operand: Node, node: Node) -> Poly:
+    """The same for an operand of an elementwise node, in the places of that node."""
+    if operand.number is not None and math.isfinite(operand.number):
+        return Poly.number(operand.number)
+    atom = operand_atom(operand, node)
+    assert atom.node is not None and atom.view is not None
+    if (scaled := constant_multiple(atom.node)) is not None:
+        with contextlib.suppress(views.NoViewError):
+            return leaf(scaled[0]).at(atom.view) * scaled[1]
+    return Poly.atom(atom)
 
 
 def broadcast(poly: Poly, operand: Node, node: Node) -> Poly:

@@ -35,7 +35,8 @@ def fuse(
 
     `jax.jit(jax.value_and_grad(fuse(loss)))` is the place for it: inside `grad`, and inside `jit`,
     since it traces `fn` at every call. Values and gradients differ from those of `fn` by rounding.
-    If it finds nothing, or code that is already differentiated, it warns once.
+    If it finds nothing, or code that is already differentiated, it warns once. Forward-mode
+    differentiation needs `implementation="xla"`.
 
     Args:
       fn: A function that `jit` could trace. Arguments that are not arrays reach it as they are.
@@ -50,12 +51,12 @@ def fuse(
     # Without `updated=()`, the fields of a module that is called would be copied.
     @functools.wraps(fn, updated=())
     def fused(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Results:
-        inputs, with_inputs = _arrays_in((args, kwargs))
+        inputs, with_inputs = _leaves_in((args, kwargs), _is_array)
         with_outputs: list[Callable[[list[Any]], Any]] = []
 
         def of_arrays(*inputs: jax.Array) -> list[jax.Array]:
             args, kwargs = with_inputs(list(inputs))
-            outputs, put_back = _arrays_in(fn(*args, **kwargs))
+            outputs, put_back = _leaves_in(fn(*args, **kwargs), lambda x: isinstance(x, jax.Array))
             with_outputs.append(put_back)
             return outputs
 
@@ -79,10 +80,12 @@ def _is_array(leaf: Any) -> bool:
     )
 
 
-def _arrays_in(tree: Any) -> tuple[list[jax.Array], Callable[[list[Any]], Any]]:
-    """Its arrays, and a function that gives the tree with others in their places."""
+def _leaves_in(
+    tree: Any, wanted: Callable[[Any], bool]
+) -> tuple[list[jax.Array], Callable[[list[Any]], Any]]:
+    """Those that are wanted, and a function that gives the tree with others in their places."""
     leaves, structure = jax.tree.flatten(tree)
-    places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
+    places = [i for i, leaf in enumerate(leaves) if wanted(leaf)]
 
     def with_arrays(arrays: list[Any]) -> Any:
         new = dict(zip(places, arrays, strict=True))

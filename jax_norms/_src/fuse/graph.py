@@ -28,6 +28,8 @@ ELEMENTWISE = (
 
 _FLOATING = frozenset(FLOATING)
 _MOVES = frozenset((*RESHAPES, "broadcast_in_dim", "transpose", "gather"))
+# Code often cuts the last position off its logits, or takes an angle's sine, once for each use.
+_REPEATED = frozenset(("slice", "sin", "cos"))
 _FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*RESHAPES, CAST, "broadcast_in_dim", "stop_gradient"), lambda x: x),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -189,7 +191,7 @@ class Graph:
     def __init__(self, jaxpr: Any) -> None:
         self._all: list[Node] = []
         self._effect: tuple[Node, ...] = ()
-        self._slices: dict[Any, list[Node]] = {}
+        self._repeated: dict[Any, list[Node]] = {}
         self.inputs = [self._add("input", v.aval) for v in getattr(jaxpr, "jaxpr", jaxpr).invars]
         self.outputs = self._open(jaxpr, self.inputs, (), source_info_util.new_name_stack())
         self.end = self._add("results", None, (*self._effect, *self.outputs))
@@ -239,10 +241,9 @@ class Graph:
     ) -> list[Node]:
         equation = nested[-1]
         op = "relu" if private_jax.is_relu(equation) else equation.primitive.name
-        # Code often cuts the last position off its logits once for each use.
-        key = op == "slice" and (inputs, *equation.params.values())
-        if key in self._slices:
-            return self._slices[key]
+        key = op in _REPEATED and (op, inputs, *equation.params.values())
+        if key in self._repeated:
+            return self._repeated[key]
         ordered = private_jax.has_effects(equation)
         step = Step(nested, scopes, self._effect if ordered else ())
         avals: list[Any] = [variable.aval for variable in equation.outvars] or [None]
@@ -250,7 +251,7 @@ class Graph:
         if ordered:
             self._effect = (step.results[0],)
         if key:
-            self._slices[key] = step.results
+            self._repeated[key] = step.results
         return step.results
 
 

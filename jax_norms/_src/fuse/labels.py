@@ -127,17 +127,23 @@ class Labels:
     def nearest(self) -> jax.Array:
         return jnp.clip(self._as_used(), 0, self.classes - 1)
 
+    def _as_given(self) -> jax.Array:
+        assert self.atom.node is not None
+        return self._for_rows(*_unwrapped(self.atom.node, self.classes))
+
     def strict_where(self, selected: jax.Array) -> jax.Array:
         """Where a row counts, an index that is out of range stays so, and the kernel gives NaN."""
-        assert self.atom.node is not None
         if self.atom.kind in (ONE_HOT, ASKED_TO_CLIP):
             return self.nearest()
-        given = self._for_rows(*_unwrapped(self.atom.node, self.classes))
-        return jnp.where(selected, given, self.nearest())
+        return jnp.where(selected, self._as_given(), self.nearest())
 
-    def spoiled(self, log_prob: jax.Array) -> jax.Array:
-        """From that of the nearest labels, with NaN where the gather would have filled it in."""
-        if self.atom.kind != FILLED:
-            return log_prob
-        # A NaN constant would set off `jax_debug_nans` in any case.
-        return log_prob + jnp.sqrt(self.in_range().astype(log_prob.dtype) - 1)
+    def spoil(self, *, strictly: bool = False) -> jax.Array:
+        """Where the gather would have filled in NaN, or `strictly` have wrapped or clamped too."""
+        if strictly and self.atom.kind in (FILLED, UNCHECKED):
+            return (self._as_given() < 0) | (self._as_given() >= self.classes)
+        return ~self.in_range() if self.atom.kind == FILLED else jnp.zeros(self.shape, bool)
+
+
+def nan_where(spoiled: jax.Array, log_prob: jax.Array) -> jax.Array:
+    # A NaN constant would set off `jax_debug_nans` in any case.
+    return jnp.where(spoiled, jnp.sqrt(-spoiled.astype(log_prob.dtype)), log_prob)

@@ -13,10 +13,10 @@ import jax_norms
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.kernel import Implementation
 from jax_norms._src.fuse.algebra import Read, Reduction, operand_atom, spread
-from jax_norms._src.fuse.graph import Node
-from jax_norms._src.fuse.labels import Labels
+from jax_norms._src.fuse.graph import Node, downstream
+from jax_norms._src.fuse.labels import Labels, nan_where
 from jax_norms._src.fuse.match import Results
-from jax_norms._src.fuse.polynomials import EXP, ONE, Atom, Poly, in_order
+from jax_norms._src.fuse.polynomials import ONE, Atom, Poly, in_order
 from jax_norms._src.fuse.product import Head
 from jax_norms._src.fuse.softmax import (
     DIVERGENCE,
@@ -111,8 +111,6 @@ class Calls:
         return self._values[atom]
 
     def _computed(self, atom: Atom) -> jax.Array:
-        if atom.kind == EXP:
-            return jnp.exp(self._evaluate(atom.of[0]))
         if atom.kind == IN_RANGE:
             return self._labels(atom.of[0]).in_range()
         if atom.kind == MASS:
@@ -128,16 +126,16 @@ class Calls:
         labels = labelled and self._labels(labelled.of[1])
         arguments = self._logits(atom.of[0]) | {"labels": labels and labels.nearest()}
         self._keep(labelled or atom, self._call("token_statistics", **arguments))
-        if labelled and labels:
-            self._values[labelled] = labels.spoiled(self._values[labelled])
         return self._values[atom]
 
     def _keep(self, atom: Atom, statistics: Any) -> None:
-        """Those that came with this one."""
-        for kind in _FIELDS:
-            if kind != LOG_PROB or atom.kind == LOG_PROB:
-                of = atom.of if kind == LOG_PROB else atom.of[:1]
-                self._values.setdefault(atom._replace(kind=kind, of=of), getattr(statistics, kind))
+        """Those that came with this one, for the nearest labels."""
+        if atom.kind == LOG_PROB:
+            spoiled = self._labels(atom.of[1]).spoil()
+            self._values.setdefault(atom, nan_where(spoiled, statistics.log_prob))
+        for kind in _FIELDS[1:]:
+            other = atom._replace(kind=kind, of=atom.of[:1])
+            self._values.setdefault(other, getattr(statistics, kind))
 
     def _call(self, op: str, *arguments: Any, **keywords: Any) -> Any:
         function = getattr(jax_norms, f"linear_{op}" if self.site.linear else op)
@@ -229,11 +227,11 @@ class Calls:
         selected = [self._selected(factor) for factor in factors.values()]
         weights = [self._for_rows(self._evaluate(weight)) for weight in total.terms.values()]
         inputs = {x for node in total.per_token for x in node.inputs} | total.terms.keys()
-        atoms = {a for node in inputs & forms.keys() for a in forms[node].atoms()}
+        atoms = {a for node in inputs & forms.keys() for a in forms[node].inner_atoms()}
         given: dict[Any, jax.Array] = {
             atom: self._for_rows(self._value(atom))
             for atom in sorted(atoms, key=Atom.order)
-            if atom.kind not in (*_FIELDS, EXP)
+            if atom.kind not in _FIELDS
         }
         for node in total.per_token:
             for x in node.inputs:
@@ -241,13 +239,14 @@ class Calls:
                     operand = spread(self.read, operand_atom(x, node), self.rows)
                     given[node, x] = self._for_rows(operand.astype(x.dtype))
 
-        def token_loss(statistics: Any, arrays: Any, weights: Any, selected: Any) -> jax.Array:
+        def token_loss(
+            statistics: Any, arrays: Any, weights: Any, selected: Any, spoiled: Any
+        ) -> jax.Array:
             known = dict(zip(given, arrays, strict=True))
+            known[labelled] = nan_where(spoiled, statistics.log_prob)
 
             def value(atom: Atom) -> jax.Array:
-                if atom.kind == EXP:
-                    return jnp.exp(atom.of[0].evaluate(value, self.dtype))
-                return getattr(statistics, atom.kind) if atom.kind in _FIELDS else known[atom]
+                return known[atom] if atom in known else getattr(statistics, atom.kind)
 
             values = {
                 n: forms[n].evaluate(value, self.dtype).astype(n.dtype)
@@ -269,24 +268,26 @@ class Calls:
                 jnp.zeros((), self.dtype),
             )
 
-        counts = functools.reduce(
-            operator.or_, (on & (w != 0) for on, w in zip(selected, weights, strict=True))
-        )
+        with_label = {node for node, form in forms.items() if labelled in statistics_in(form)}
+        with_label |= set(downstream(with_label, total.per_token.__contains__))
+        counts = jnp.zeros((), bool)
+        for node, on, weight in zip(total.terms, selected, weights, strict=True):
+            counts |= on & (weight != 0) & (node in with_label)
+        # Any array that is given could be a mask that hides a padding label.
+        labels = self._labels(labelled.of[1])
+        spoiled = counts & labels.spoil(strictly=not given)
         masked = all(
             any(p > 0 and is_mask(a) for a, p in t) for f in factors.values() for t in f.terms
         )
         mask = functools.reduce(operator.or_, selected) if masked and total.alone else None
-        labels, arguments = (
-            self._labels(labelled.of[1]).strict_where(counts),
-            self._logits(labelled.of[0]),
-        )
+        arguments = self._logits(labelled.of[0])
         layer = arguments.pop("hidden"), arguments.pop("kernel")
-        per_token = tuple(given.values()), weights, selected
+        per_token = tuple(given.values()), weights, selected, spoiled
         loss, statistics = self._call(
             "token_loss",
             token_loss,
             *layer,
-            labels,
+            labels.nearest(),
             *per_token,
             **arguments,
             mask=mask,

@@ -24,30 +24,46 @@ from jax_norms._src.fuse.softmax import (
     statistics_in,
 )
 from jax_norms._src.fuse.totals import Total, find_total, has_gradient, reaches_results
+from jax_norms._src.fuse.views import NoViewError
 
 
 def find_losses(graph: Graph, place: Place) -> Iterator[Finding]:
     if not (sums := softmax.sums_of_exponentials(graph)):
         return
-    algebra, seen = Softmaxes(sums), set[Node]()
+    algebra, seen, cuts = Softmaxes(sums), set[Node](), []
     for logits, (anchor, *_) in sums.items():
         if logits not in seen and (cut := softmax.cut_after(algebra, logits)).forms:
             seen.update(cut.logits)
-            yield _alternatives(algebra, cut, anchor, place)
+            cuts.append((cut, anchor))
+    # Of a policy and its reference model, the one with a gradient needs the total.
+    taken = set[Node]()
+    for cut, anchor in sorted(cuts, key=lambda pair: not _is_differentiable(pair[0])):
+        try:
+            yield _alternatives(algebra, cut, anchor, place, taken)
+        except NoViewError as error:
+            yield NearMiss("softmax", anchor, cut.logits[0], str(error))
 
 
-def _alternatives(algebra: Softmaxes, cut: Cut, anchor: Node, place: Place) -> Finding:
+def _is_differentiable(cut: Cut) -> bool:
+    sources = (z for atom in statistics_in(*cut.forms.values()) for z in softmax.sources(atom))
+    frozen = all(logits_of(z)[0].frozen for z in sources)
+    return not frozen and reaches_results(cut.forms, has_gradient)
+
+
+def _alternatives(
+    algebra: Softmaxes, cut: Cut, anchor: Node, place: Place, taken: set[Node]
+) -> Finding:
     first, statistics = cut.logits[0], statistics_in(*cut.forms.values())
     kinds = {atom.kind for atom in statistics}
     if kinds <= {LOGSUMEXP, MEAN_LOGIT, softmax.ARGMAX} and cut.needed:
         return NearMiss("softmax", anchor, first, "it gives more than statistics for each row")
     total = None
     if kinds & {LOG_PROB, DIVERGENCE, SOFT}:
-        total = find_total(cut.forms, first.size // first.shape[-1])
+        total = find_total(cut.forms, first.size // first.shape[-1], taken)
+        taken.update(total.covered if total else ())
     named = total and _named_loss(algebra, cut, total)
     layers, plain = ({node: heads_of(node)[i] for node in cut.logits} for i in (0, -1))
-    frozen = all(logits_of(z)[0].frozen for atom in statistics for z in softmax.sources(atom))
-    differentiable = not frozen and reaches_results(cut.forms, has_gradient)
+    differentiable = _is_differentiable(cut)
 
     matches = []
     for heads in [layers] * _takes_products(cut, layers, statistics) + [plain]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.fuse import views
-from jax_norms._src.fuse.algebra import Read, broadcast, leaf, spread
+from jax_norms._src.fuse.algebra import Read, operand_leaf, spread
 from jax_norms._src.fuse.graph import Node, bare, downstream, only_feeds, unrounded, viewed
 from jax_norms._src.fuse.norm_axes import NormAxes
 from jax_norms._src.fuse.polynomials import Poly
@@ -186,19 +186,22 @@ def _add_before(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -
     if total.op != "add" or total in claimed or not all(_is_whole(x, total) for x in total.inputs):
         return
     residual, update = sorted(map(bare, total.inputs))
-    if update.op == "mul" and update not in claimed and only_feeds([update], [total]):
-        for operand, other in (update.inputs, update.inputs[::-1]):
-            factor = broadcast(leaf(other), other, update)
-            if (
-                _is_whole(operand, total)
-                and not _is_whole(other, total)
-                and factor
-                and axes.takes_parameter(factor)
-            ):
-                update, around.update_scale = bare(operand), factor
-                break
-    if (
-        jnp.promote_types(update.dtype, residual.dtype) != total.dtype
-    ):  # The sum is wider than both.
+    for product, other in ((update, residual), (residual, update)):
+        if product not in claimed and (scaled := _scaled_update(product, total, axes)):
+            (update, around.update_scale), residual = scaled, other
+            break
+    wider_than_both = jnp.promote_types(update.dtype, residual.dtype) != total.dtype
+    if wider_than_both:
         residual = next(x for x in total.inputs if bare(x) is residual)
     around.arrays, around.total = {"x": update, "residual": residual}, (total,)
+
+
+def _scaled_update(product: Node, total: Node, axes: NormAxes) -> tuple[Node, Poly] | None:
+    if product.op != "mul" or not only_feeds([product], [total]):
+        return None
+    for update, other in (product.inputs, product.inputs[::-1]):
+        factor = operand_leaf(other, product)
+        scales = _is_whole(update, total) and not _is_whole(other, total)
+        if scales and factor and axes.takes_parameter(factor):
+            return bare(update), factor
+    return None

@@ -151,6 +151,11 @@ class Poly:
     def atoms(self) -> Iterator[Atom]:
         return (atom for term in self.terms for atom, _ in term)
 
+    def inner_atoms(self) -> Iterator[Atom]:
+        """With those inside an exponential in its place."""
+        for atom in self.atoms():
+            yield from atom.of[0].inner_atoms() if atom.kind == EXP else [atom]
+
     def mentions(self, wanted: Callable[[Atom], bool]) -> bool:
         return any(atom.mentions(wanted) for term in self.terms for atom, _ in term)
 
@@ -199,26 +204,28 @@ class Poly:
 
     def evaluate(self, value_of: Callable[[Atom], jax.Array], dtype: Any) -> jax.Array:
         """An atom whose value is boolean selects: it gives 0 even beside a NaN."""
-        terms = [(in_order(term), number) for term, number in self.terms.items()]
-        total = None
-        for factors, number in sorted(terms, key=lambda t: [(a.order(), e) for a, e in t[0]]):
-            values = [(value_of(atom), exponent) for atom, exponent in factors]
-            if (
-                len(terms) == len(values) == number == values[0][1] == 1
-                and values[0][0].dtype != bool
-            ):
-                return values[0][0]
-            product = jnp.asarray(number, dtype)
-            for value, exponent in values:
-                if value.dtype != bool:
-                    power = value.astype(dtype)
-                    power = (
-                        power
-                        if abs(exponent) == 1
-                        else power ** abs(exponent if exponent % 1 else int(exponent))
-                    )
-                    product = product * power if exponent > 0 else product / power
-            for value, _ in values:
-                product = jnp.where(value, product, 0) if value.dtype == bool else product
-            total = product if total is None else total + product
-        return jnp.zeros((), dtype) if total is None else total
+        terms = sorted(self.terms, key=lambda term: [(a.order(), e) for a, e in in_order(term)])
+        values = [_evaluate(term, self.terms[term], value_of, dtype) for term in terms]
+        if len(values) > 1:
+            values = [value.astype(dtype) for value in values]
+        return functools.reduce(jnp.add, values) if values else jnp.zeros((), dtype)
+
+
+def _evaluate(
+    term: Monomial, number: float, value_of: Callable[[Atom], jax.Array], dtype: Any
+) -> jax.Array:
+    factors = [(value_of(atom), e) for atom, e in in_order(term) if atom.kind != EXP]
+    # A power of an exponential that has underflowed would have no gradient.
+    if exponent := sum((atom.of[0] * e for atom, e in term if atom.kind == EXP), Poly()):
+        factors.append((jnp.exp(exponent.evaluate(value_of, dtype)), 1))
+    if number == 1 and [e for _, e in factors] == [1] and factors[0][0].dtype != bool:
+        return factors[0][0]
+    product = jnp.asarray(number, dtype)
+    for value, e in factors:
+        if value.dtype != bool:
+            power = value.astype(dtype)
+            power = power if abs(e) == 1 else power ** abs(e if e % 1 else int(e))
+            product = product * power if e > 0 else product / power
+    for value, _ in factors:
+        product = jnp.where(value, product, 0) if value.dtype == bool else product
+    return product

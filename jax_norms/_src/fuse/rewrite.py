@@ -19,6 +19,7 @@ from jax_norms._src.fuse.graph import Graph, Node, is_ours
 from jax_norms._src.fuse.losses import find_losses
 from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss, Place, like
 from jax_norms._src.fuse.norms import find_norms
+from jax_norms._src.fuse.views import NoViewError
 
 _LOOPS, _CHECKPOINTS = ("scan", "while"), ("remat2", "checkpoint")
 # The primitives that are looked into, with the parameters that hold their jaxprs.
@@ -220,11 +221,12 @@ class _Evaluator:
         for node in match.results:
             self.waiting.pop(node, None)
         with self._replacing(match):
-            for node, value in match.call(self.read, self.rewrite.implementation).items():
-                if callable(value):
+            results = match.call(self.read, self.rewrite.implementation)
+            # All or none: if one does not fit, the others might lack a gradient that it needs.
+            self.values |= {n: like(x, n) for n, x in results.items() if not callable(x)}
+            for node, value in results.items():
+                if callable(value) and node not in self.values:
                     self.waiting[node] = functools.partial(self._call_later, match, node, value)
-                else:
-                    self.values[node] = like(value, node)
 
     def _call_later(self, match: Match, node: Node, value: Callable[[], jax.Array]) -> None:
         with self._replacing(match):
@@ -236,8 +238,9 @@ class _Evaluator:
         try:
             with self._context(match.anchor, users_traceback(match.anchor.step.nested)):
                 yield
+        except NoViewError as error:
+            self.notes[match.anchor] = [_record(_left([match], str(error)))]
         except (MismatchError, private_jax.ShardingTypeError) as error:
-            reason = (
-                f"its types on this mesh do not suit our function: {str(error).splitlines()[0]}"
-            )
+            cause = str(error).splitlines()[0]
+            reason = f"its types on this mesh do not suit our function: {cause}"
             self.notes[match.anchor] = [_record(_left([match], reason))]

@@ -6,7 +6,7 @@ A maximum that was subtracted is a leaf like any other, which must cancel.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from jax_norms._src.fuse import labels, views
 from jax_norms._src.fuse.algebra import Algebra, Reduction
@@ -17,6 +17,7 @@ from jax_norms._src.fuse.graph import (
     Node,
     constant_multiple,
     downstream,
+    unrounded,
     viewed,
 )
 from jax_norms._src.fuse.polynomials import EXP, LEAF, ONE, Atom, Monomial, Poly
@@ -74,6 +75,19 @@ def _same_along_rows(node: Node) -> bool:
     return node.shape[-1:] in ((), (1,)) or (view[-1][1] == 0 and view[-1][0] % node.shape[-1] == 0)
 
 
+def _only_multiplies(node: Node, factor: Node) -> bool:
+    """Whether all that becomes of a node, or of sums with it, is a product with that factor."""
+
+    def passes(reader: Node) -> bool:
+        return reader.op in ("add", "sub", "neg") or reader.rounds
+
+    def multiplies(reader: Node) -> bool:
+        product = reader.op == "mul" or Reduction.of(reader) is not None
+        return product and unrounded(factor) in map(unrounded, reader.inputs)
+
+    return all(passes(reader) or multiplies(reader) for reader in downstream([node], passes))
+
+
 def sums_of_exponentials(graph: Graph) -> dict[Node, list[Node]]:
     """Those along a last axis, by the logits in them."""
     sums: dict[Node, list[Node]] = {}
@@ -100,7 +114,7 @@ class Softmaxes(Algebra):
             self.form(node)
 
     def rule(self, node: Node) -> Poly | None:
-        if node.op == CAST and node.floating and not node.inputs[0].floating:
+        if node.op == CAST and not node.inputs[0].floating:
             hot = self.form(node.inputs[0])
             return hot if hot.mentions(lambda atom: atom.kind == labels.HOT) else None
         if node.op == "select_n" and len(node.inputs) == 3 and node.floating:
@@ -122,15 +136,17 @@ class Softmaxes(Algebra):
         which, otherwise, chosen = self.operands(node)
         if [atom.kind for atom in which.atoms()] == [labels.HOT]:
             return otherwise + which * (chosen - otherwise)
-        # Guards against a probability that has underflowed, as in `where(p == 0, 0, log(p))`.
-        guards = test.op in ("eq", "ne", "gt") and test.inputs[1].number == 0
-        if (
-            guards
-            and self.form(test.inputs[0]).log()
-            and not (chosen if test.op == "eq" else otherwise)
-        ):
-            return otherwise if test.op == "eq" else chosen
-        return None
+        # A guard against a probability that has underflowed, as in `p * where(p > 0, log(p), 0)`,
+        # only matters where that factor is 0.
+        if test.op not in ("eq", "ne", "gt") or test.inputs[1].number != 0:
+            return None
+        at_zero, guarded = (chosen, otherwise) if test.op == "eq" else (otherwise, chosen)
+        probability = self.form(test.inputs[0])
+        if at_zero or not probability.log() or test.shape != node.shape:
+            return None
+        (factors,) = probability.terms
+        multiplied = all(factors <= term for term in guarded.terms)
+        return guarded if multiplied or _only_multiplies(node, test.inputs[0]) else None
 
     def _argmax(self, operand: Node) -> Poly | None:
         shape, poly = operand.shape, self.form(operand)
@@ -222,7 +238,7 @@ class Softmaxes(Algebra):
 
     def resolved(self, poly: Poly) -> Poly:
         """With the statistics that kernels give, in which a loss has no large terms that cancel."""
-        nearby = [logits_of(a.of[0]) for a in _statistics_in(poly) if a.kind == LOGSUMEXP]
+        nearby = [logits_of(a.of[0]) for a in poly.inner_atoms() if a.kind == LOGSUMEXP]
 
         def value(atom: Atom) -> Poly | None:
             if atom.kind not in (_PICKED, _EXPECTED, _WEIGHTED, MEAN_LOGIT, ARGMAX):
@@ -258,13 +274,8 @@ class Softmaxes(Algebra):
         return poly.substituted(value)
 
 
-def _statistics_in(poly: Poly) -> Iterator[Atom]:
-    for atom in poly.atoms():
-        yield from _statistics_in(atom.of[0]) if atom.kind == EXP else [atom]
-
-
 def statistics_in(*polys: Poly) -> list[Atom]:
-    atoms = {atom for poly in polys for atom in _statistics_in(poly) if atom.kind in STATISTICS}
+    atoms = {atom for poly in polys for atom in poly.inner_atoms() if atom.kind in STATISTICS}
     return sorted(atoms, key=Atom.order)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.fuse import views
-from jax_norms._src.fuse.algebra import Read, Reduction, broadcast, leaf, spread
+from jax_norms._src.fuse.algebra import Read, Reduction, operand_leaf, spread
 from jax_norms._src.fuse.graph import CAST, ELEMENTWISE, Node, downstream
 from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly
 from jax_norms._src.fuse.softmax import IN_RANGE
@@ -25,6 +25,7 @@ class Total:
     Attributes:
       others: Scalars that do not depend on the statistics, each with its weight.
       per_token: The nodes between the statistics and the terms, all elementwise.
+      covered: All nodes after the statistics that it stands for, also `node`.
       alone: Whether nothing else reads the statistics, not even without a gradient.
     """
 
@@ -32,6 +33,7 @@ class Total:
     terms: dict[Node, Poly]
     others: dict[Node, Poly]
     per_token: list[Node]
+    covered: set[Node]
     alone: bool
 
 
@@ -47,25 +49,24 @@ def reaches_results(starts: Collection[Node], passes: Callable[[Node], bool]) ->
     return any(node.op == "results" for node in downstream(filter(passes, starts), passes))
 
 
-def find_total(statistics: Collection[Node], tokens: int) -> Total | None:
-    """The last such scalar through which all gradients of the statistics come."""
+def find_total(statistics: Collection[Node], tokens: int, taken: set[Node]) -> Total | None:
+    """The last such scalar through which all gradients of the statistics come.
+
+    It covers none of the nodes `taken` by other totals, whose values have no gradient.
+    """
     dependent = {*statistics, *downstream(statistics, lambda _: True)}
-    scalars = [node for node in dependent if node.floating and node.shape == ()]
-    candidates = (
-        (node, _as_total(node, statistics, dependent, tokens))
-        for node in sorted(scalars, reverse=True)
-    )
-    total, found = next((pair for pair in candidates if pair[1]), (None, None))
-    if not (total and found) or reaches_results(
-        statistics, lambda n: n is not total and has_gradient(n)
-    ):
-        return None
-    return Total(total, *found, alone=not reaches_results(statistics, lambda n: n is not total))
+    for node in sorted((n for n in dependent if n.floating and n.shape == ()), reverse=True):
+        total = _as_total(node, statistics, dependent, tokens)
+        if total and taken.isdisjoint(total.covered):
+            return total
+    return None
 
 
 def _as_total(
-    total: Node, statistics: Collection[Node], dependent: Collection[Node], tokens: int
-) -> tuple[dict[Node, Poly], dict[Node, Poly], list[Node]] | None:
+    total: Node, statistics: Collection[Node], dependent: set[Node], tokens: int
+) -> Total | None:
+    if reaches_results(statistics, lambda node: node is not total and has_gradient(node)):
+        return None
     weights, pending = {total: Poly.number(1)}, [(-total.index, total)]
     terms, others = {}, {}
     while pending:
@@ -91,7 +92,9 @@ def _as_total(
         per_token += [x for x in inner if x not in per_token]
         if any(x in statistics and x.size != tokens for x in node.inputs):
             return None
-    return terms, others, sorted(per_token)
+    covered = dependent.intersection([*weights, *per_token])
+    alone = not reaches_results(statistics, lambda node: node is not total)
+    return Total(total, terms, others, sorted(per_token), covered, alone)
 
 
 def _for_each_token(weight: Poly, node: Node, tokens: int) -> Poly:
@@ -128,7 +131,7 @@ def _transposed(
             return list(
                 zip(node.inputs, [weight, weight * (-1 if node.op == "sub" else 1)], strict=True)
             )
-        factors = [broadcast(leaf(x), x, node) for x in fixed]
+        factors = [operand_leaf(x, node) for x in fixed]
     except views.NoViewError:
         return None
     if node.op == "mul" and fixed:

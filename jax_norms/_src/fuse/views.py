@@ -61,6 +61,9 @@ def reduced(shape: Shape, axes: tuple[int, ...]) -> View:
 class NoViewError(Exception):
     """A reshape has cut through an axis in a way that no digits describe."""
 
+    def __str__(self) -> str:
+        return "a reshape cuts through the axes of a transposed array"
+
 
 @functools.lru_cache(maxsize=4096)
 def composed(view: View, index: View) -> View:
