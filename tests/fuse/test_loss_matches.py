@@ -349,6 +349,16 @@ def test_near_miss_keeps_its_meaning(loss, everything):
     check_fused(lambda h, k: loss(h @ k), [normal((CLASSES, 8)), KERNEL], everything, None)
 
 
+def test_a_softmax_with_a_rule_of_its_own_is_found_and_else_keeps_it(everything):
+    def function(hidden, kernel):
+        return focal(softmax(hidden) @ kernel, LABELS, None)
+
+    with jax.softmax_custom_jvp(True):
+        check_fused(function, [HIDDEN, KERNEL], everything, [f"linear_{TOKEN}"], GONE[1:])
+        fused = jax_norms.fuse(function, implementation=everything)
+        assert "custom_jvp_call" in replaced_by(fused, HIDDEN, KERNEL)[1]
+
+
 @pytest.mark.filterwarnings("ignore:fuse found no")
 def test_attention_is_no_loss():
     def attention(q, k):

@@ -89,14 +89,14 @@ def is_plain_jit(equation: JaxprEqn) -> bool:
     return not (placed or any(others) or params["compiler_options_kvs"])
 
 
-def is_relu(equation: JaxprEqn) -> bool:
-    """Whether it is `jax.nn.relu`, with JAX's own rule for its gradient."""
+def jax_function(equation: JaxprEqn) -> str | None:
+    """The name of the function that it calls, if that and its `custom_jvp` are JAX's own."""
     if equation.primitive.name != "custom_jvp_call":
-        return False
+        return None
     name, _, file = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
     rule = equation.params["jvp_jaxpr_fun"].debug_info.func_src_info
     folder = jax.__path__[0] + os.sep
-    return name == "relu" and file.startswith(folder) and f" at {folder}" in rule
+    return name if file.startswith(folder) and f" at {folder}" in rule else None
 
 
 def has_effects(equation: JaxprEqn) -> bool:

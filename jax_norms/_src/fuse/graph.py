@@ -30,6 +30,8 @@ _FLOATING = frozenset(FLOATING)
 _MOVES = frozenset((*RESHAPES, "broadcast_in_dim", "transpose", "gather"))
 # Code often cuts the last position off its logits, or takes an angle's sine, once for each use.
 _REPEATED = frozenset(("slice", "sin", "cos"))
+# From JAX 0.12 these have a `custom_jvp`, which is their true derivative.
+_SOFTMAXES = ("_softmax", "_logsumexp_impl")
 _FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*RESHAPES, CAST, "broadcast_in_dim", "stop_gradient"), lambda x: x),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -47,6 +49,7 @@ class Step:
     scopes: source_info_util.NameStack
     after: tuple["Node", ...]  # The effect that comes before this one.
     results: list["Node"] = dataclasses.field(default_factory=list)
+    opened: Sequence["Node"] = ()  # Those that stand for it when matching.
 
     @property
     def equation(self) -> JaxprEqn:
@@ -186,9 +189,15 @@ def only_feeds(starts: Iterable[Node], ends: Collection[Node]) -> bool:
 
 
 class Graph:
-    """`nodes` has those that are needed, in the program's order, and last one for the results."""
+    """The values of one jaxpr.
+
+    Attributes:
+      nodes: Those that are needed, in the program's order, and last one for the results.
+      unopened: For a result of an opened `custom_jvp`, that of the call with its rule.
+    """
 
     def __init__(self, jaxpr: Any) -> None:
+        self.unopened: dict[Node, Node] = {}
         self._all: list[Node] = []
         self._effect: tuple[Node, ...] = ()
         self._repeated: dict[Any, list[Node]] = {}
@@ -233,6 +242,11 @@ class Graph:
                 results = self._open(equation.params["jaxpr"], operands, nested, inner)
             else:
                 results = self._results(nested, own_scopes, operands)
+            if private_jax.jax_function(equation) in _SOFTMAXES and (step := results[0].step):
+                first = len(self._all)
+                results = self._open(equation.params["call_jaxpr"], operands, nested, own_scopes)
+                step.opened = self._all[first:]
+                self.unopened.update(zip(results, step.results, strict=True))
             nodes.update(zip(equation.outvars, results, strict=False))
         return list(map(node_of, jaxpr.outvars))
 
@@ -240,7 +254,7 @@ class Graph:
         self, nested: tuple[JaxprEqn, ...], scopes: Any, inputs: tuple[Node, ...]
     ) -> list[Node]:
         equation = nested[-1]
-        op = "relu" if private_jax.is_relu(equation) else equation.primitive.name
+        op = "relu" if private_jax.jax_function(equation) == "relu" else equation.primitive.name
         key = op in _REPEATED and (op, inputs, *equation.params.values())
         if key in self._repeated:
             return self._repeated[key]

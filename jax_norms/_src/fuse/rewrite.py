@@ -174,6 +174,10 @@ class _Evaluator:
                 pending.pop()
             elif node in self.waiting:
                 self.waiting.pop(node)()
+            elif (call := self.rewrite.graph.unopened.get(node)) in self.values:
+                self.values[node] = self.values[call]
+            elif call:
+                pending.append(call)
             elif node.step is None:
                 self.values[node] = node.value
             elif missing := [x for x in (*node.step.after, *node.inputs) if x not in self.values]:
@@ -198,8 +202,8 @@ class _Evaluator:
         with self._context(node, equation.source_info.traceback):
             results = self._results(equation, operands)
             for result, value in zip(node.step.results, results or [None], strict=True):
-                for record in self.notes.get(result, ()):
-                    value = noted(value, record)
+                for anchor in (result, *node.step.opened):
+                    value = functools.reduce(noted, self.notes.pop(anchor, ()), value)
                 self.values.setdefault(result, value)
 
     def _results(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
