@@ -187,7 +187,9 @@ def _add_before(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -
         return
     residual, update = sorted(map(bare, total.inputs))
     for product, other in ((update, residual), (residual, update)):
-        if product not in claimed and (scaled := _scaled_update(product, total, axes)):
+        scaled = None if product in claimed else _scaled_update(product, total, axes)
+        # A constant on the earlier term is an embedding's scale, which XLA fuses with its gather.
+        if scaled and (product is update or any(scaled[1].atoms())):
             (update, around.update_scale), residual = scaled, other
             break
     wider_than_both = jnp.promote_types(update.dtype, residual.dtype) != total.dtype
