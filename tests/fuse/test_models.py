@@ -40,15 +40,27 @@ def test_what_is_replaced_at_full_size(name):
     assert collections.Counter(ops) == REPLACED[name]
 
 
+def in_float32(model):
+    def build(rngs):
+        module = model.build(rngs)
+        module.set_attributes(dtype=jnp.float32)
+        return module
+
+    return dataclasses.replace(model, build=build)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_small_models_agree(name, everything):
-    model = MODELS[name](small=True)
+def test_small_models_agree(name, everything, configure):
+    model, tolerance = MODELS[name](small=True), 0.06
+    if name == "resnet50":  # In bfloat16, any change of rounding flips ReLUs and moves it by 15%.
+        model, tolerance = in_float32(model), 0.01
+        configure(jax_default_matmul_precision="highest")
     inputs = steps.inputs_of(model)
     (expected, state), gradients = jax.jit(steps.step_of(model, "xla"))(*inputs)
     for side in ("fuse", "by_hand"):
         (value, own_state), own = jax.jit(steps.step_of(model, side))(*inputs)
         np.testing.assert_allclose(value, expected, rtol=0.01, atol=1e-3)
-        assert steps.relative_difference(own, gradients) < 0.06
+        assert steps.relative_difference(own, gradients) < tolerance
         assert not state or steps.relative_difference(own_state, state) < 0.01
 
 

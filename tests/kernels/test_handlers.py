@@ -40,7 +40,7 @@ BAD_VALUES = {
     "softcap": [-1, np.nan, np.inf],
     "sum_factor": [np.nan, np.inf],
     "summed": [],
-    "table_repeats": [0, -1, 2**31, 5],
+    "table_repeats": [0, -1, 2**31],
     "teacher_softcap": [-1, np.nan, np.inf],
     "temperature": [0, np.nan, np.inf],
     "z_loss": [-1, np.nan, np.inf],
@@ -175,6 +175,17 @@ def test_wrong_buffers(target):
         for buffer, message in wrong_buffers(call.buffers[index], first=index == 0)
     )
     assert_all_refused(attempts, DirectCall.planning_error)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_rotary_tables_must_tile_the_rows(direction):
+    calls = calls_of(f"jax_norms_row_norm_{direction}_v2")
+    errors = [
+        call.with_options(call.options | {"table_repeats": np.int64(5)}).planning_error()
+        for call in calls
+    ]
+    assert any("must be a divisor of the rows" in (error or "") for error in errors)
 
 
 @pytest.mark.gpu
