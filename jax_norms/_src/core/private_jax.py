@@ -79,7 +79,7 @@ def is_plain_jit(equation: JaxprEqn) -> bool:
     """Whether it is a `jit` that only calls its jaxpr, and says nothing of how or where."""
     if equation.primitive.name != "jit" or equation.ctx.xla_metadata:
         return False
-    if jax.__version_info__ < (0, 12) and equation.ctx.compute_type:
+    if getattr(equation.ctx, "compute_type", None):  # Before JAX 0.12.
         return False
     params = equation.params
     placed = any(
