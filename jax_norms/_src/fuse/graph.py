@@ -45,15 +45,21 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 class Step:
     """An equation, and the opened `jit`s around it."""
 
-    nested: tuple[JaxprEqn, ...]
-    scopes: source_info_util.NameStack
-    after: tuple["Node", ...]  # The effect that comes before this one.
-    results: list["Node"] = dataclasses.field(default_factory=list)
+    equation: JaxprEqn
+    # Shared with the steps beside it: in a large graph, the garbage collector sets the pace.
+    around: tuple[JaxprEqn, ...]
+    outer_scopes: source_info_util.NameStack
+    after: tuple["Node", ...] = ()  # The effect that comes before this one.
+    results: Sequence["Node"] = ()
     opened: Sequence["Node"] = ()  # Those that stand for it when matching.
 
     @property
-    def equation(self) -> JaxprEqn:
-        return self.nested[-1]
+    def nested(self) -> tuple[JaxprEqn, ...]:
+        return *self.around, self.equation
+
+    @property
+    def scopes(self) -> source_info_util.NameStack:
+        return self.outer_scopes + self.equation.source_info.name_stack
 
 
 class Node:
@@ -90,7 +96,7 @@ class Node:
         self.rounds = op == CAST and self.floating and inputs[0].floating
         self.view = _view(self) if op in _MOVES and self.regular else None
         self.reshapes = self.view is not None and self.view == views.identity(self.size)
-        self.number = _folded(self)
+        self.number = _folded(self) if op in _FOLDS or op == "constant" else None
 
     def __lt__(self, other: "Node") -> bool:
         return self.index < other.index
@@ -200,7 +206,7 @@ class Graph:
         self.unopened: dict[Node, Node] = {}
         self._all: list[Node] = []
         self._effect: tuple[Node, ...] = ()
-        self._repeated: dict[Any, list[Node]] = {}
+        self._repeated: dict[Any, Sequence[Node]] = {}
         self.inputs = [self._add("input", v.aval) for v in getattr(jaxpr, "jaxpr", jaxpr).invars]
         self.outputs = self._open(jaxpr, self.inputs, (), source_info_util.new_name_stack())
         self.end = self._add("results", None, (*self._effect, *self.outputs))
@@ -215,13 +221,20 @@ class Graph:
                     source.readers.append(node)
         self.nodes.reverse()
 
-    def _add(self, op: str, aval: Any, inputs: tuple[Node, ...] = (), **fields: Any) -> Node:
-        self._all.append(node := Node(len(self._all), op, aval, inputs, **fields))
+    def _add(
+        self,
+        op: str,
+        aval: Any,
+        inputs: tuple[Node, ...] = (),
+        step: Step | None = None,
+        value: Any = None,
+    ) -> Node:
+        self._all.append(node := Node(len(self._all), op, aval, inputs, step, value))
         return node
 
     def _open(
         self, closed: Any, inputs: Sequence[Node], around: tuple[JaxprEqn, ...], scopes: Any
-    ) -> list[Node]:
+    ) -> Sequence[Node]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         nodes = dict(zip(jaxpr.invars, inputs, strict=True))
         nodes |= {
@@ -235,35 +248,31 @@ class Graph:
             )
 
         for equation in jaxpr.eqns:
-            operands, nested = tuple(map(node_of, equation.invars)), (*around, equation)
-            own_scopes = scopes + equation.source_info.name_stack
+            step, operands = Step(equation, around, scopes), tuple(map(node_of, equation.invars))
+            function = private_jax.jax_function(equation)
             if private_jax.is_plain_jit(equation) and not is_ours(equation):
-                inner = own_scopes.extend(f"jit({equation.params['name']})")
-                results = self._open(equation.params["jaxpr"], operands, nested, inner)
+                inner = step.scopes.extend(f"jit({equation.params['name']})")
+                results = self._open(equation.params["jaxpr"], operands, step.nested, inner)
             else:
-                results = self._results(nested, own_scopes, operands)
-            if private_jax.jax_function(equation) in _SOFTMAXES and (step := results[0].step):
-                first = len(self._all)
-                results = self._open(equation.params["call_jaxpr"], operands, nested, own_scopes)
+                op = "relu" if function == "relu" else equation.primitive.name
+                results = self._results(op, step, operands)
+            if function in _SOFTMAXES:
+                first, body = len(self._all), equation.params["call_jaxpr"]
+                results = self._open(body, operands, step.nested, step.scopes)
                 step.opened = self._all[first:]
                 self.unopened.update(zip(results, step.results, strict=True))
             nodes.update(zip(equation.outvars, results, strict=False))
         return list(map(node_of, jaxpr.outvars))
 
-    def _results(
-        self, nested: tuple[JaxprEqn, ...], scopes: Any, inputs: tuple[Node, ...]
-    ) -> list[Node]:
-        equation = nested[-1]
-        op = "relu" if private_jax.jax_function(equation) == "relu" else equation.primitive.name
+    def _results(self, op: str, step: Step, inputs: tuple[Node, ...]) -> Sequence[Node]:
+        equation = step.equation
         key = op in _REPEATED and (op, inputs, *equation.params.values())
         if key in self._repeated:
             return self._repeated[key]
-        ordered = private_jax.has_effects(equation)
-        step = Step(nested, scopes, self._effect if ordered else ())
         avals: list[Any] = [variable.aval for variable in equation.outvars] or [None]
-        step.results = [self._add(op, aval, inputs, step=step) for aval in avals]
-        if ordered:
-            self._effect = (step.results[0],)
+        step.results = [self._add(op, aval, inputs, step) for aval in avals]
+        if private_jax.has_effects(equation):
+            step.after, self._effect = self._effect, (step.results[0],)
         if key:
             self._repeated[key] = step.results
         return step.results
@@ -281,7 +290,7 @@ def _is_real(node: Node) -> bool:
 def _folded(node: Node) -> float | None:
     if node.op == "constant":
         return float(node.value) if node.shape == () and _is_real(node) and node.concrete else None
-    if node.op not in _FOLDS or any(x.number is None for x in node.inputs) or not _is_real(node):
+    if None in [x.number for x in node.inputs] or not _is_real(node):
         return None
     with np.errstate(all="ignore"):
         number = _FOLDS[node.op](*(np.float64(x.number) for x in node.inputs))

@@ -81,20 +81,25 @@ def in_order(term: Monomial) -> list[tuple[Atom, float]]:
 class Poly:
     """A sum of monomials, each with a number."""
 
-    def __init__(self, terms: Iterable[tuple[Monomial, float]] = ()) -> None:
-        self.terms: dict[Monomial, float] = {}
+    def __init__(self, terms: dict[Monomial, float] | None = None) -> None:
+        self.terms = terms or {}
+
+    @classmethod
+    def sum(cls, terms: Iterable[tuple[Monomial, float]]) -> "Poly":
+        totals: dict[Monomial, float] = {}
         for term, number in terms:
-            total = self.terms.pop(term, 0) + number
+            total = totals.pop(term, 0) + number
             if not abs(total) <= 1e-12 * abs(number):  # Else they cancel, but for our own rounding.
-                self.terms[term] = total
+                totals[term] = total
+        return cls(totals)
 
     @classmethod
     def number(cls, number: float) -> "Poly":
-        return cls([(ONE, number)])
+        return cls.sum([(ONE, number)])
 
     @classmethod
-    def atom(cls, atom: Atom) -> "Poly":
-        return cls([(frozenset([(atom, 1)]), 1)])
+    def atom(cls, atom: Atom, exponent: float = 1) -> "Poly":
+        return cls({frozenset([(atom, exponent)]): 1})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Poly) and self.terms == other.terms
@@ -110,15 +115,15 @@ class Poly:
         return bool(self.terms)
 
     def __add__(self, other: "Poly") -> "Poly":
-        return Poly([*self.terms.items(), *other.terms.items()])
+        return Poly.sum([*self.terms.items(), *other.terms.items()])
 
     def __sub__(self, other: "Poly") -> "Poly":
         return self + other * -1
 
     def __mul__(self, other: "Poly | float") -> "Poly":
         if not isinstance(other, Poly):
-            return Poly((term, number * other) for term, number in self.terms.items())
-        return Poly(
+            return Poly.sum((term, number * other) for term, number in self.terms.items())
+        return Poly.sum(
             (_product([*term, *others]) if term and others else term or others, number * factor)
             for term, number in self.terms.items()
             for others, factor in other.terms.items()
@@ -130,14 +135,14 @@ class Poly:
             positive = number > 0 and all(atom.kind == EXP for atom, _ in term)
             # The root of a square, say, is not what was squared.
             if positive or (exponent % 1 == 0 and abs(exponent) < 16):
-                return Poly([(_product((a, e * exponent) for a, e in term), number**exponent)])
+                return Poly.sum([(_product((a, e * exponent) for a, e in term), number**exponent)])
         if exponent == 2:
             return self * self
-        return Poly([(frozenset([(Atom(SUM, None, of=(self,)), exponent)]), 1)])
+        return Poly.atom(Atom(SUM, None, of=(self,)), exponent)
 
     def exp(self) -> "Poly":
-        factors = [(Atom(EXP, None, of=(Poly([(t, 1)]),)), n) for t, n in self.terms.items()]
-        return Poly([(_product(factors), 1)])
+        factors = [(Atom(EXP, None, of=(Poly({t: 1}),)), n) for t, n in self.terms.items()]
+        return Poly({_product(factors): 1})
 
     def log(self) -> "Poly | None":
         """None unless this is a product of exponentials."""
@@ -160,7 +165,8 @@ class Poly:
         return any(atom.mentions(wanted) for term in self.terms for atom, _ in term)
 
     def _mapped(self, function: Callable[[Atom], Atom]) -> "Poly":
-        return Poly((_product((function(a), e) for a, e in t), n) for t, n in self.terms.items())
+        terms = self.terms.items()
+        return Poly.sum((_product((function(a), e) for a, e in t), n) for t, n in terms)
 
     def at(self, index: View) -> "Poly":
         return self._mapped(lambda atom: atom.at(index))
@@ -184,10 +190,10 @@ class Poly:
 
     def collected(self, is_variable: Callable[[Atom], bool]) -> dict[Monomial, "Poly"]:
         """The coefficient of each monomial in the variables."""
-        terms: dict[Monomial, list[tuple[Monomial, float]]] = {}
+        terms: dict[Monomial, dict[Monomial, float]] = {}
         for term, number in self.terms.items():
             variables = frozenset(factor for factor in term if is_variable(factor[0]))
-            terms.setdefault(variables, []).append((term - variables, number))
+            terms.setdefault(variables, {})[term - variables] = number
         return {variables: Poly(own) for variables, own in terms.items()}
 
     def ratio(self, other: "Poly", tolerance: float) -> float | None:

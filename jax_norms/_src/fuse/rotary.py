@@ -10,7 +10,7 @@ import numpy as np
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.algebra import Algebra, Read, spread, tolerance
 from jax_norms._src.fuse.graph import ELEMENTWISE, Node, downstream, only_feeds
-from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly, monomial
+from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly
 from jax_norms._src.fuse.views import Shape
 
 _FIRST, _SECOND, _TURNED = "first half", "second half", "turned"
@@ -43,16 +43,15 @@ class _Halves(Algebra):
     def __init__(self, y: Node) -> None:
         super().__init__([y])
         self.y, self.half = y, y.shape[-1] // 2
-
-    def part(self, kind: str) -> Atom:
-        return Atom(
-            kind, views.identity(self.y.size // (2 if kind in (_FIRST, _SECOND) else 1)), self.y
-        )
+        self.parts = {
+            kind: Poly.atom(Atom(kind, views.identity(y.size // share), y))
+            for kind, share in {_FIRST: 2, _SECOND: 2, _TURNED: 1, LEAF: 1}.items()
+        }
 
     def rule(self, node: Node) -> Poly | None:
-        first, second, whole = (Poly.atom(self.part(kind)) for kind in (_FIRST, _SECOND, LEAF))
+        first, second, turned, whole = self.parts.values()
         if _joins_halves(node) and list(map(self.form, node.inputs)) == [second * -1, first]:
-            return Poly.atom(self.part(_TURNED))
+            return turned
         halves = node.op in ("split", "slice") and node.shape == (*self.y.shape[:-1], self.half)
         if not halves or node.inputs[0].shape != self.y.shape or self.form(node.inputs[0]) != whole:
             return None
@@ -67,7 +66,7 @@ class _Halves(Algebra):
 
     def factors(self, node: Node, *kinds: str) -> list[Poly] | None:
         terms = self.coefficients(self.form(node))
-        wanted = [monomial(self.part(kind)) for kind in kinds]
+        wanted = [term for kind in kinds for term in self.parts[kind].terms]
         return [terms[term] for term in wanted] if terms.keys() == set(wanted) else None
 
 
