@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from checks import normal
-from fuse_checks import assert_alike, check_fused, replaced_by, values_and_gradients
+from fuse_checks import assert_alike, check_fused, reasons_left, replaced_by, values_and_gradients
 from jax import lax
 from jax.nn import log_softmax, logsumexp, one_hot, softmax
 
@@ -34,6 +34,11 @@ def entropy(z):
 def by_a_maximum(z, labels, _):
     shifted = z - z.max(-1, keepdims=True)
     return jnp.mean(jnp.log(jnp.exp(shifted).sum(-1)) - picked(shifted, labels))
+
+
+def by_two_maxima(z, labels, _):
+    log_sum = jnp.log(jnp.exp(z - z.max(-1, keepdims=True)).sum(-1))
+    return jnp.mean(log_sum + z.max(-1) - picked(z, labels))
 
 
 def indexed(z, labels, _):
@@ -82,6 +87,7 @@ CE, TOKEN, STATISTICS = "cross_entropy", "token_loss", "token_statistics"
 LOSSES = {
     "optax": (lambda z, y, _: optax_loss(z, y).mean(), CE),
     "a maximum by hand": (by_a_maximum, CE),
+    "a maximum written twice": (by_two_maxima, CE),
     "indexing": (indexed, CE),
     "indexing by two axes": (
         lambda z, y, _: -log_softmax(z)[np.arange(2)[:, None], jnp.arange(5), y].sum(),
@@ -106,6 +112,11 @@ LOSSES = {
     ),
     "log of softmax": (lambda z, y, _: -jnp.log(picked(softmax(z), y)).mean(), CE),
     "weights": (lambda z, y, w: (optax_loss(z, y) * w).sum() / (1 + w.sum() ** 2), CE),
+    "weights by einsum": (lambda z, y, w: jnp.einsum("bt,bt", optax_loss(z, y), w), CE),
+    "weights by a dot for each sequence": (
+        lambda z, y, w: jax.vmap(jnp.dot)(w, optax_loss(z, y)) @ jnp.arange(2.0),
+        CE,
+    ),
     "ignored labels": (
         lambda z, y, _: jnp.where(~MASK, 0, optax_loss(z, jnp.where(MASK, y, -100))).sum(),
         CE,
@@ -338,6 +349,8 @@ NEAR_MISSES = {
     "a guard without its probability": lambda z: jnp.mean(
         jnp.where(jnp.exp(v := log_softmax(z * 1024)) > 0, v, 0).mean(-1) + picked(v, ROWS)
     ),
+    "weights from a matrix": lambda z: jnp.sum(SQUARE @ optax_loss(z, ROWS)),
+    "a dot with itself": lambda z: (v := optax_loss(z, ROWS)) @ v,
     "a divisor from the loss": lambda z: (v := optax_loss(z, ROWS)).sum() / (v * v).sum(),
     "weights from a sort of the loss": lambda z: jnp.sum((v := optax_loss(z, ROWS)) * jnp.sort(v)),
 }
@@ -347,6 +360,23 @@ NEAR_MISSES = {
 def test_near_miss_keeps_its_meaning(loss, everything):
     """Some still hold statistics that a kernel gives."""
     check_fused(lambda h, k: loss(h @ k), [normal((CLASSES, 8)), KERNEL], everything, None)
+
+
+@pytest.mark.filterwarnings("ignore:fuse found no")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z: log_softmax(z).ravel()[jnp.arange(CLASSES) * CLASSES + ROWS].mean(),
+        # For a label that is out of range, this has the maximum in it.
+        lambda z: jnp.mean(
+            jnp.log(jnp.exp(shifted := z - z.max(-1, keepdims=True)).sum(-1))
+            - jnp.sum(shifted * one_hot(ROWS, CLASSES), -1)
+        ),
+    ],
+)
+def test_a_loss_that_is_not_understood_is_explained(loss):
+    (reason,) = reasons_left(jax_norms.fuse(loss, implementation="xla"), SQUARE)
+    assert "what its labels pick" in reason
 
 
 def test_a_softmax_with_a_rule_of_its_own_is_found_and_else_keeps_it(everything):
@@ -364,7 +394,8 @@ def test_attention_is_no_loss():
     def attention(q, k):
         return softmax(q @ k) @ k.T
 
-    assert replaced_by(jax_norms.fuse(attention, implementation="xla"), HIDDEN, KERNEL)[0] == []
+    fused = jax_norms.fuse(attention, implementation="xla")
+    assert not jax_norms.explain(fused)(HIDDEN, KERNEL).calls
 
 
 @pytest.mark.parametrize("name", ["each sequence alike", "policy loss"])
@@ -395,9 +426,21 @@ def test_a_mask_on_one_part_hides_padding(loss, padding, everything):
     check_fused(function, [HIDDEN, kernel, labels], everything, [f"linear_{TOKEN}"], GONE)
 
 
-@pytest.mark.parametrize("name", ["optax", "focal"])
+@pytest.mark.parametrize("name", ["optax", "focal", "weights with a gradient"])
 def test_a_selected_label_out_of_range_gives_nan(name, everything):
     def function(labels):
-        return LOSSES[name][0](jnp.matmul(HIDDEN, KERNEL), labels, WEIGHTS)
+        return LOSSES[name][0](jnp.matmul(HIDDEN, KERNEL), labels, WEIGHTS + 1)
 
-    assert np.isnan(jax.jit(jax_norms.fuse(function, implementation=everything))(LABELS - 1))
+    fused = jax.jit(jax_norms.fuse(function, implementation=everything))
+    assert np.isnan(fused(np.where(MASK, LABELS, -1)))
+
+
+def test_an_advantage_of_zero_hides_a_label_out_of_range(everything):
+    def function(hidden, labels, advantages):
+        ratio = jnp.exp(log_prob(hidden @ KERNEL, labels))
+        return jnp.minimum(ratio * advantages, jnp.clip(ratio, 0, 2) * advantages).sum()
+
+    labels = np.where(MASK, LABELS, -1)
+    check_fused(function, [HIDDEN, labels, WEIGHTS], everything, [f"linear_{TOKEN}"], GONE)
+    fused = jax.jit(jax_norms.fuse(function, implementation=everything))
+    assert np.isnan(fused(HIDDEN, labels, WEIGHTS + 1))

@@ -12,6 +12,7 @@ from fuse_checks import (
     values_and_gradients,
 )
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import make_mesh, put
 from plain import layer_norm, rms_norm, rotate, standardize
@@ -40,6 +41,54 @@ def test_on_a_mesh(mode, all_pay):
     mesh, specs = make_mesh(mode), (P("data"), P(), P(), P("data"))
     with jax.set_mesh(mesh):
         check_fused(sharded_model, put(mesh, (X, SCALE, KERNEL, LABELS), specs), None, MODEL_OPS)
+
+
+def constrained_model(mesh, last):
+    def constrain(x, last=None):
+        spec = P("data", *[None] * (x.ndim - 2), last)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    def model(x, scale, kernel, labels):
+        angles = x[..., :1, None]
+        heads = constrain(rms_norm(x.reshape(*x.shape[:2], 2, 4), scale[:4]), last)
+        x = constrain(x + rotate(heads, jnp.cos(angles), jnp.sin(angles)).reshape(x.shape), last)
+        log_p = constrain(jax.nn.log_softmax(constrain(rms_norm(x, scale) @ kernel, last)))
+        losses = constrain(-jnp.sum(log_p * constrain(jax.nn.one_hot(labels, 8)), -1))
+        return jnp.sum(losses * constrain(labels != 1)), x
+
+    return model
+
+
+@pytest.mark.usefixtures("launches", "quick_compiles")
+@pytest.mark.parametrize(
+    ("last", "second", "gone"), [(None, "add_rms_norm", ["split"]), ("model", "rms_norm", [])]
+)
+def test_a_match_spans_constraints_that_keep_its_rows_whole(last, second, gone, all_pay):
+    model, arguments = constrained_model(make_mesh("auto"), last), (X, SCALE, KERNEL, LABELS)
+    ops = ["rms_norm", second, "linear_cross_entropy"]
+    check_fused(model, arguments, None, ops, ["rsqrt", "exp", *gone])
+
+
+@pytest.mark.usefixtures("launches", "quick_compiles")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, constrain: rms_norm(constrain(x + x * x), SCALE),
+        lambda x, constrain: rotate(constrain(rms_norm(x, SCALE)), SCALE[:4], SCALE[4:]),
+        lambda x, constrain: jnp.sum(
+            jax.nn.log_softmax(constrain(x @ KERNEL)) * jax.nn.one_hot(LABELS, 8)
+        ),
+    ],
+    ids=["residual", "rotary", "logits"],
+)
+def test_a_constraint_inside_a_match_still_shards(function, all_pay):
+    sharding = NamedSharding(make_mesh("auto"), P("data"))
+
+    def constrained(x):
+        return function(x, lambda x: lax.with_sharding_constraint(x, sharding)).sum()
+
+    gradient = jax.jit(jax.grad(jax_norms.fuse(constrained)))(X)
+    assert gradient.sharding.is_equivalent_to(sharding, X.ndim)
 
 
 @pytest.mark.usefixtures("launches", "quick_compiles")

@@ -98,6 +98,7 @@ SPELLINGS = {
             lambda x: x * lax.rsqrt(jnp.einsum("...d,...d", x, x) / 12 + 1e-6)[..., None],
             X,
         ),
+        "abs": (lambda x: x * lax.rsqrt(mean(jnp.abs(x) ** 2) + 1e-6), X * (X > 0)),
         "scale first": (lambda x, s: (lax.rsqrt(mean(x**2) + 1e-6) * s) * x, X, SCALE),
         "constant factor": (lambda x, s: rms_norm(x, s) / jnp.sqrt(12), X, SCALE),
         "of a product": (lambda x, y: rms_norm(x * y, 1), X, OTHER),
@@ -203,6 +204,33 @@ def tiled(x, angles):
     )
 
 
+def full_tables(angles, second=lambda angles: angles):
+    angles = jnp.concatenate([angles, second(angles)], -1)[:, None]
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+@jax.checkpoint
+def layer(x, cos, sin):
+    return rotate_half(rms_norm(x, 1), cos, sin)
+
+
+def in_a_checkpoint(x, angles):
+    return layer(x, *full_tables(angles))
+
+
+def in_a_scan(x, angles):
+    tables = full_tables(angles)
+    return lax.scan(lambda x, _: (layer(x, *tables), None), x, length=2)[0]
+
+
+def carried_tables(x, angles):
+    def step(carry, _):
+        x, cos, sin = carry
+        return (layer(x, cos, sin), cos * SCALE[:8], sin), None
+
+    return lax.scan(step, (x, *full_tables(angles)), length=2)[0]
+
+
 def batch_norm(x):
     return standardize(x, (0, 1))
 
@@ -246,6 +274,12 @@ NEIGHBOURS = {
         "add_layer_norm",
         ["add"],
     ),
+    "a scale by einsum": (
+        lambda x, y, s: jnp.einsum("i...k,...k->i...k", rms_norm(x + y, 1), s),
+        [X, OTHER, SCALE],
+        "add_rms_norm",
+        ["dot_general", "transpose"],
+    ),
     "relu": (lambda x: jax.nn.relu(gemma(x, SCALE)), [NARROW], "rms_norm", ["max"]),
     "silu": (lambda x: jax.nn.silu(by_groups(x, SCALE, BIAS)), [IMAGE], "group_norm", ["logistic"]),
     "gate": (
@@ -276,6 +310,8 @@ NEIGHBOURS = {
     "rotary with each sine written twice": (sines_twice, [HEADS, ANGLES], "rms_norm", ["split"]),
     "rotate_half, heads first": (heads_first, [HEADS, ANGLES], "rms_norm", ["neg"]),
     "rotate_half, tiled": (tiled, [HEADS, ANGLES], "rms_norm", ["neg"]),
+    "rotate_half in a checkpoint": (in_a_checkpoint, [HEADS, ANGLES], "rms_norm", ["neg"]),
+    "rotate_half in a scan": (in_a_scan, [HEADS, ANGLES], "rms_norm", ["neg"]),
     "end of a block": (
         lambda x, y: jax.nn.relu(y + batch_norm(x)),
         [X, OTHER],
@@ -332,6 +368,17 @@ NOT_NEIGHBOURS = {
         [HEADS, HEADS[:1]],
         "neg",
     ),
+    "tables that a loop changes": (carried_tables, [HEADS, ANGLES], "neg"),
+    "a scale that is summed": (
+        lambda x, s: jnp.einsum("btd,d->bt", rms_norm(x, 1), s),
+        [X, SCALE],
+        "dot_general",
+    ),
+    "an outer product": (
+        lambda x, s: jnp.einsum("btd,e->btde", rms_norm(x, 1), s),
+        [X, SCALE],
+        "dot_general",
+    ),
     "a broadcast residual": (lambda x, y: rms_norm(x + y, 1), [X, OTHER[:1]], "add"),
 }
 
@@ -342,6 +389,13 @@ NOT_NEIGHBOURS = {
 def test_not_a_neighbour(function, arguments, stays, everything):
     check_fused(function, arguments, everything, ["rms_norm"])
     assert stays in replaced_by(jax_norms.fuse(function, implementation="xla"), *arguments)[1]
+
+
+def test_one_layer_called_with_tables_of_both_kinds(everything):
+    def function(x, angles):
+        return layer(in_a_checkpoint(x, angles), *full_tables(angles, jnp.square))
+
+    check_fused(function, [HEADS, ANGLES], everything, ["rms_norm"] * 2)
 
 
 def scale_from_the_total(x, y):

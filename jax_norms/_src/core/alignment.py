@@ -7,14 +7,13 @@ replicated parameter inside `shard_map`, and gives each gradient its argument's 
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_norms._src.core.frame import BATCH, ROWS, SEGMENTS, Dims, Frame
 from jax_norms._src.core.kernel import Arrays, Kernel
-from jax_norms._src.core.sharding import Layout, MeshAxes, broadcast_like, mesh_of
+from jax_norms._src.core.sharding import Layout, MeshAxes, broadcast_like, mesh_of, varying_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,17 +122,3 @@ def _one_problem_a_device(
         if name not in kernel.tables:
             arrays[name] = broadcast_like(array, main, split_frame, kernel.operands[name])
     return split_frame, arrays, origins
-
-
-def varying_axes(tree: Any) -> frozenset[str]:
-    """The axes of a `shard_map` along which any array of a pytree varies."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(*(t.manual_axis_type.varying for t in types))
-
-
-def varying_alike(operands: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
-    anywhere, alike = varying_axes(operands), dict(operands)
-    for name, array in operands.items():
-        if missing := tuple(sorted(anywhere - varying_axes(array))):
-            alike[name] = jax.lax.pcast(array, missing, to="varying")
-    return alike

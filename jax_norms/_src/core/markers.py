@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_norms._src.core.alignment import varying_axes
+from jax_norms._src.core.sharding import varying_axes
 
 _Function = Callable[..., Sequence[jax.Array]]
 _Results = TypeVar("_Results")

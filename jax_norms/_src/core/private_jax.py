@@ -104,6 +104,12 @@ def has_effects(equation: JaxprEqn) -> bool:
     return any(not isinstance(effect, NamedAxisEffect) for effect in equation.effects)
 
 
+def constants_of_scan(equation: JaxprEqn) -> int:
+    """How many operands, the first ones, are the same in every iteration."""
+    params = equation.params
+    return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+
+
 def shard_map_like(equation: JaxprEqn, body: Callable[..., Any]) -> Callable[..., Any]:
     """The equation's `shard_map`, around another function."""
     names = ("mesh", "in_specs", "out_specs", "check_vma")

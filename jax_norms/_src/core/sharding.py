@@ -31,12 +31,14 @@ def splits(mesh: AbstractMesh, names: MeshAxes) -> bool:
 
 def _mesh_axes(spec: PartitionSpec, axis: int) -> MeshAxes:
     entry = spec.partitions[axis] if axis < len(spec.partitions) else None
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    if entry is None or entry is PartitionSpec.UNCONSTRAINED:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
 
 
-def is_split(array_type: Any, axis: int) -> bool:
-    """Whether the type shards this axis over several devices."""
-    return splits(array_type.sharding.mesh, _mesh_axes(array_type.sharding.spec, axis))
+def is_split(sharding: NamedSharding, axis: int) -> bool:
+    """Whether it shards this axis over several devices."""
+    return splits(sharding.mesh.abstract_mesh, _mesh_axes(sharding.spec, axis))
 
 
 def may_be_split(array: jax.Array, axis: int) -> bool:
@@ -95,6 +97,22 @@ class Layout:
         return PartitionSpec(*(names or None if n == full else None for names, n, full in axes))
 
 
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of a `shard_map` along which any array of a pytree varies."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(t.manual_axis_type.varying for t in types))
+
+
+def varying_along(array: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - varying_axes(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def varying_alike(operands: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
+    anywhere = varying_axes(operands)
+    return {name: varying_along(array, anywhere) for name, array in operands.items()}
+
+
 def broadcast_like(array: jax.Array, main: jax.Array, frame: Frame, dims: Dims) -> jax.Array:
     """Broadcasts `array` to span `dims` as far as `main` does, and shards it alike."""
     shape = frame.spread_shape(array.shape, dims, main.shape)
@@ -102,8 +120,7 @@ def broadcast_like(array: jax.Array, main: jax.Array, frame: Frame, dims: Dims) 
         return array
     types = [jax.typeof(main), jax.typeof(array)]
     # Inside `shard_map`, this has the gradient summed over devices once it is small again.
-    if missing := types[0].manual_axis_type.varying - types[1].manual_axis_type.varying:
-        array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
+    array = varying_along(array, varying_axes(main))
     mesh, sharding = types[0].sharding.mesh, None
     if mesh.explicit_axes:
         sharding = NamedSharding(mesh, Layout.following(types).spec(shape))

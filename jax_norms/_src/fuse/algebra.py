@@ -6,6 +6,7 @@ rounding, and so are their gradients.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.graph import Node, constant_multiple, viewed
 from jax_norms._src.fuse.polynomials import LEAF, Atom, Monomial, Poly
-from jax_norms._src.fuse.views import Shape
+from jax_norms._src.fuse.views import Shape, View
 
 Read = Callable[[Node], jax.Array]
 
@@ -209,7 +210,13 @@ class Algebra:
                 self.total(poly, reduction.shape, reduction.axes) if self.involves(poly) else None
             )
         if (exponent := power_of(node)) is not None:
-            return self.operands(node)[0] ** exponent
+            base = base_of_power(node)
+            return broadcast(self.form(base), base, node) ** exponent
+        if node.op == "dot_general" and (places := _places_of_factors(node)):
+            left, right = (
+                self.form(x).at(view) for x, view in zip(node.inputs, places, strict=True)
+            )
+            return left * right
         if node.op not in _RULES or not any(map(self.depends, node.inputs)):
             return None
         return _RULES[node.op](*self.operands(node))
@@ -223,3 +230,22 @@ def power_of(node: Node) -> float | None:
         if node.op == "integer_pow"
         else {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(node.op)
     )
+
+
+def base_of_power(node: Node) -> Node:
+    """That of a square has no need of `abs`."""
+    base = node.inputs[0]
+    real = base.op == "abs" and base.inputs[0].floating
+    return base.inputs[0] if real and power_of(node) == 2 else base
+
+
+def _places_of_factors(node: Node) -> list[View] | None:
+    """The view of each operand, if a `dot_general` sums nothing, as `einsum("btd,d->btd")`."""
+    (summed, _), batches = node.params["dimension_numbers"]
+    if summed or not all(x.floating for x in node.inputs):
+        return None
+    free, places = itertools.count(len(batches[0])), []
+    for x, batch in zip(node.inputs, batches, strict=True):
+        axes = (batch.index(a) if a in batch else next(free) for a in range(len(x.shape)))
+        places.append(views.broadcast(x.shape, node.shape, tuple(axes)))
+    return places

@@ -10,15 +10,17 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding
 
 from jax_norms._src.core import private_jax
 from jax_norms._src.core.arguments import FLOATING
+from jax_norms._src.core.sharding import is_split
 from jax_norms._src.core.uses import Label
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.views import Shape, View
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "copy", "pvary")
-CAST = "convert_element_type"
+CAST, CONSTRAINT = "convert_element_type", "sharding_constraint"
 ELEMENTWISE = (
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
     *("square", "sqrt", "rsqrt", "pow", "integer_pow", "exp", "exp2", "expm1", "log", "log1p"),
@@ -28,8 +30,8 @@ ELEMENTWISE = (
 
 _FLOATING = frozenset(FLOATING)
 _MOVES = frozenset((*RESHAPES, "broadcast_in_dim", "transpose", "gather"))
-# Code often cuts the last position off its logits, or takes an angle's sine, once for each use.
-_REPEATED = frozenset(("slice", "sin", "cos"))
+# Code often takes a slice or the maximum of its logits, or an angle's sine, once for each use.
+_REPEATED = frozenset(("slice", "reduce_max", "sin", "cos"))
 # From JAX 0.12 these have a `custom_jvp`, which is their true derivative.
 _SOFTMAXES = ("_softmax", "_logsumexp_impl")
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -140,6 +142,12 @@ def unrounded(node: Node, stop: Node | None = None) -> Node:
     while node is not stop and (node.rounds or node.reshapes):
         node = node.inputs[0]
     return node
+
+
+def keeps_rows_whole(node: Node) -> bool:
+    """Whether it is a sharding constraint that does not split the last axis among devices."""
+    sharding = node.params["sharding"] if node.op == CONSTRAINT else None
+    return isinstance(sharding, NamedSharding) and not is_split(sharding, len(node.shape) - 1)
 
 
 def constant_multiple(node: Node) -> tuple[Node, float] | None:

@@ -137,13 +137,12 @@ class Labels:
             return self.nearest()
         return jnp.where(selected, self._as_given(), self.nearest())
 
-    def spoil(self, *, strictly: bool = False) -> jax.Array:
-        """Where the gather would have filled in NaN, or `strictly` have wrapped or clamped too."""
-        if strictly and self.atom.kind in (FILLED, UNCHECKED):
-            return (self._as_given() < 0) | (self._as_given() >= self.classes)
+    def filled(self) -> jax.Array:
+        """Where the gather would have filled in NaN."""
         return ~self.in_range() if self.atom.kind == FILLED else jnp.zeros(self.shape, bool)
 
-
-def nan_where(spoiled: jax.Array, log_prob: jax.Array) -> jax.Array:
-    # A NaN constant would set off `jax_debug_nans` in any case.
-    return jnp.where(spoiled, jnp.sqrt(-spoiled.astype(log_prob.dtype)), log_prob)
+    def out_of_range(self) -> jax.Array:
+        """Where an index is so by mistake, also if the gather would have wrapped or clamped it."""
+        if self.atom.kind in (ONE_HOT, ASKED_TO_CLIP):
+            return jnp.zeros(self.shape, bool)
+        return (self._as_given() < 0) | (self._as_given() >= self.classes)

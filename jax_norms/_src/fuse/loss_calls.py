@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import jax_norms
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.core.op import nan_where
 from jax_norms._src.fuse.algebra import Read, Reduction, operand_atom, spread
 from jax_norms._src.fuse.graph import Node, downstream
-from jax_norms._src.fuse.labels import Labels, nan_where
+from jax_norms._src.fuse.labels import Labels
 from jax_norms._src.fuse.match import Results
 from jax_norms._src.fuse.polynomials import ONE, Atom, Poly, in_order
 from jax_norms._src.fuse.product import Head
@@ -131,8 +132,8 @@ class Calls:
     def _keep(self, atom: Atom, statistics: Any) -> None:
         """Those that came with this one, for the nearest labels."""
         if atom.kind == LOG_PROB:
-            spoiled = self._labels(atom.of[1]).spoil()
-            self._values.setdefault(atom, nan_where(spoiled, statistics.log_prob))
+            filled = self._labels(atom.of[1]).filled()
+            self._values.setdefault(atom, _spoiled(statistics.log_prob, filled))
         for kind in _FIELDS[1:]:
             other = atom._replace(kind=kind, of=atom.of[:1])
             self._values.setdefault(other, getattr(statistics, kind))
@@ -239,11 +240,9 @@ class Calls:
                     operand = spread(self.read, operand_atom(x, node), self.rows)
                     given[node, x] = self._for_rows(operand.astype(x.dtype))
 
-        def token_loss(
-            statistics: Any, arrays: Any, weights: Any, selected: Any, spoiled: Any
-        ) -> jax.Array:
-            known = dict(zip(given, arrays, strict=True))
-            known[labelled] = nan_where(spoiled, statistics.log_prob)
+        def weighted(statistics: Any, log_prob: jax.Array, per_token: Any) -> jax.Array:
+            arrays, weights, selected = per_token
+            known = dict(zip(given, arrays, strict=True)) | {labelled: log_prob}
 
             def value(atom: Atom) -> jax.Array:
                 return known[atom] if atom in known else getattr(statistics, atom.kind)
@@ -268,33 +267,45 @@ class Calls:
                 jnp.zeros((), self.dtype),
             )
 
+        def token_loss(statistics: Any, per_token: Any, filled: Any, outside: Any) -> jax.Array:
+            log_prob = _spoiled(statistics.log_prob, filled)
+            of_log_prob = functools.partial(weighted, statistics, per_token=per_token)
+            loss, slope = jax.jvp(of_log_prob, (log_prob,), (jnp.ones_like(log_prob),))
+            # Any array of the user's could be a mask that hides a padding label.
+            return loss * nan_where(outside & (slope != 0), self.dtype)
+
         with_label = {node for node, form in forms.items() if labelled in statistics_in(form)}
         with_label |= set(downstream(with_label, total.per_token.__contains__))
         counts = jnp.zeros((), bool)
         for node, on, weight in zip(total.terms, selected, weights, strict=True):
             counts |= on & (weight != 0) & (node in with_label)
-        # Any array that is given could be a mask that hides a padding label.
         labels = self._labels(labelled.of[1])
-        spoiled = counts & labels.spoil(strictly=not given)
         masked = all(
             any(p > 0 and is_mask(a) for a, p in t) for f in factors.values() for t in f.terms
         )
         mask = functools.reduce(operator.or_, selected) if masked and total.alone else None
         arguments = self._logits(labelled.of[0])
         layer = arguments.pop("hidden"), arguments.pop("kernel")
-        per_token = tuple(given.values()), weights, selected, spoiled
+        per_token = tuple(given.values()), weights, selected
         loss, statistics = self._call(
             "token_loss",
             token_loss,
             *layer,
             labels.nearest(),
-            *per_token,
+            per_token,
+            counts & labels.filled(),
+            labels.out_of_range(),
             **arguments,
             mask=mask,
             reduction="sum",
         )
         self._keep(labelled, statistics)
         return loss
+
+
+def _spoiled(log_prob: jax.Array, filled: jax.Array) -> jax.Array:
+    """As from a gather that fills in NaN, which has no gradient."""
+    return jnp.where(filled, nan_where(filled, log_prob.dtype), log_prob)
 
 
 def _on_scalars(node: Node, operands: list[jax.Array]) -> jax.Array:

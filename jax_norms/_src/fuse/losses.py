@@ -26,20 +26,29 @@ from jax_norms._src.fuse.softmax import (
 from jax_norms._src.fuse.totals import Total, find_total, has_gradient, reaches_results
 from jax_norms._src.fuse.views import NoViewError
 
+_NO_STATISTICS = (
+    "what its labels pick is not known to be a log-probability or a logit, as it is with "
+    "take_along_axis of log_softmax"
+)
+
 
 def find_losses(graph: Graph, place: Place) -> Iterator[Finding]:
     if not (sums := softmax.sums_of_exponentials(graph)):
         return
     algebra, seen, cuts = Softmaxes(sums), set[Node](), []
     for logits, (anchor, *_) in sums.items():
-        if logits not in seen and (cut := softmax.cut_after(algebra, logits)).forms:
+        if logits in seen:
+            continue
+        if (cut := softmax.cut_after(algebra, logits)).forms:
             seen.update(cut.logits)
-            cuts.append((cut, anchor))
+            cuts.append((cut, anchor, _is_differentiable(cut)))
+        elif cut.labelled:
+            yield NearMiss("softmax", anchor, logits, _NO_STATISTICS)
     # Of a policy and its reference model, the one with a gradient needs the total.
     taken = set[Node]()
-    for cut, anchor in sorted(cuts, key=lambda pair: not _is_differentiable(pair[0])):
+    for cut, anchor, differentiable in sorted(cuts, key=lambda found: not found[2]):
         try:
-            yield _alternatives(algebra, cut, anchor, place, taken)
+            yield _alternatives(algebra, cut, anchor, differentiable, place, taken)
         except NoViewError as error:
             yield NearMiss("softmax", anchor, cut.logits[0], str(error))
 
@@ -51,7 +60,7 @@ def _is_differentiable(cut: Cut) -> bool:
 
 
 def _alternatives(
-    algebra: Softmaxes, cut: Cut, anchor: Node, place: Place, taken: set[Node]
+    algebra: Softmaxes, cut: Cut, anchor: Node, differentiable: bool, place: Place, taken: set[Node]
 ) -> Finding:
     first, statistics = cut.logits[0], statistics_in(*cut.forms.values())
     kinds = {atom.kind for atom in statistics}
@@ -63,7 +72,6 @@ def _alternatives(
         taken.update(total.covered if total else ())
     named = total and _named_loss(algebra, cut, total)
     layers, plain = ({node: heads_of(node)[i] for node in cut.logits} for i in (0, -1))
-    differentiable = _is_differentiable(cut)
 
     matches = []
     for heads in [layers] * _takes_products(cut, layers, statistics) + [plain]:

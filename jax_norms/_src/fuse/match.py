@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 
-from jax_norms._src.core.alignment import varying_axes
 from jax_norms._src.core.kernel import Implementation
+from jax_norms._src.core.sharding import varying_along, varying_axes
 from jax_norms._src.fuse.algebra import Read
 from jax_norms._src.fuse.graph import Node
 
@@ -16,10 +16,11 @@ Results = Mapping[Node, jax.Array | Callable[[], jax.Array]]
 
 
 class Place(NamedTuple):
-    """What a jaxpr lies inside."""
+    """What a jaxpr lies inside, and the positions of its inputs that suit `rotate_half`."""
 
     loop: bool = False
     checkpoint: bool = False
+    equal_halves: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +75,6 @@ def like(value: jax.Array, node: Node) -> jax.Array:
         value = jax.lax.convert_element_type_p.bind(
             value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
-    own, wanted = varying_axes(value), aval.manual_axis_type.varying
-    if own - wanted:
+    if varying_axes(value) - aval.manual_axis_type.varying:
         raise MismatchError("a result would vary over devices where the original does not")
-    return (
-        jax.lax.pcast(value, tuple(sorted(wanted - own)), to="varying") if wanted - own else value
-    )
+    return varying_along(value, aval.manual_axis_type.varying)

@@ -11,7 +11,16 @@ import jax.numpy as jnp
 from jax_norms._src.core.arguments import compute_dtype
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.algebra import Read, operand_leaf, spread
-from jax_norms._src.fuse.graph import Node, bare, downstream, only_feeds, unrounded, viewed
+from jax_norms._src.fuse.graph import (
+    Node,
+    bare,
+    downstream,
+    keeps_rows_whole,
+    only_feeds,
+    unrounded,
+    viewed,
+)
+from jax_norms._src.fuse.match import Place
 from jax_norms._src.fuse.norm_axes import NormAxes
 from jax_norms._src.fuse.polynomials import Poly
 from jax_norms._src.fuse.rotary import Rotation, rotation_after
@@ -25,12 +34,14 @@ class Neighbours:
       arrays: `x` and the other arguments of its size, by their keywords.
       total: The sum with the residual, if the norm gives it.
       products: Those that read `y`, if their gradients are to compute it again.
+      constraints: Sharding constraints that the call spans. They go to the `arrays` instead.
       covered: Nodes that no other norm may take in.
     """
 
     arrays: dict[str, Node]
     y: Node
     total: tuple[Node, ...] = ()
+    constraints: list[Node] = dataclasses.field(default_factory=list)
     covered: list[Node] = dataclasses.field(default_factory=list)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     update_scale: Poly | None = None
@@ -56,7 +67,8 @@ class Neighbours:
     def arguments(self, read: Read, axes: NormAxes) -> dict[str, Any]:
         """All but the parameters and the options that every norm has."""
         arguments: dict[str, Any] = {
-            name: views.reshaped(read(node), axes.x_shape) for name, node in self.arrays.items()
+            name: views.reshaped(self._constrained(read(node)), axes.x_shape)
+            for name, node in self.arrays.items()
         }
         dtype = compute_dtype(self.y.dtype, *(node.dtype for node in self.arrays.values()))
         if self.update_scale:
@@ -65,6 +77,14 @@ class Neighbours:
         if self.rotation:
             arguments["rotary"] = self.rotation.tables(read, dtype)
         return arguments | self.options | ({} if self.total else axes.options)
+
+    def _constrained(self, array: jax.Array) -> jax.Array:
+        for node in self.constraints:
+            assert node.step is not None
+            array = node.step.equation.primitive.bind(
+                views.reshaped(array, node.shape), **node.params
+            )
+        return array
 
     def finish(self, y: jax.Array) -> jax.Array:
         return jax.lax.transpose(y, self.rotation.permutation) if self.rotation else y
@@ -77,11 +97,11 @@ class Neighbours:
         self.y = y
 
 
-def take_in(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -> None:
+def take_in(around: Neighbours, axes: NormAxes, claimed: Collection[Node], place: Place) -> None:
     if "batch" in axes.op:
         _add_after(around, claimed)
     _activation(around, claimed)
-    if axes.on_last_axis and not (_gate_after(around, claimed) or _rotary(around, axes)):
+    if axes.on_last_axis and not (_gate_after(around, claimed) or _rotary(around, axes, place)):
         _gate_before(around, claimed)
     if axes.on_last_axis and not around.names:
         _add_before(around, axes, claimed)
@@ -165,9 +185,9 @@ def _gate_before(around: Neighbours, claimed: Collection[Node]) -> None:
             around.options["gate_first"] = True
 
 
-def _rotary(around: Neighbours, axes: NormAxes) -> bool:
-    if around.y.shape == axes.shape and (rotation := rotation_after(around.y)):
-        around.rotation = rotation
+def _rotary(around: Neighbours, axes: NormAxes, place: Place) -> bool:
+    if around.y.shape == axes.shape and (rotation := rotation_after(around.y, place)):
+        around.rotation, around.constraints = rotation, rotation.constraints
         around.extend(rotation.result)
     return around.rotation is not None
 
@@ -182,7 +202,10 @@ def _add_after(around: Neighbours, claimed: Collection[Node]) -> None:
 
 
 def _add_before(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -> None:
-    total = around.arrays["x"]
+    total, constraints = around.arrays["x"], list[Node]()
+    while keeps_rows_whole(total) and total.shape[-1] == axes.shape[-1]:
+        constraints.insert(0, total)
+        total = bare(total.inputs[0])
     if total.op != "add" or total in claimed or not all(_is_whole(x, total) for x in total.inputs):
         return
     residual, update = sorted(map(bare, total.inputs))
@@ -196,6 +219,7 @@ def _add_before(around: Neighbours, axes: NormAxes, claimed: Collection[Node]) -
     if wider_than_both:
         residual = next(x for x in total.inputs if bare(x) is residual)
     around.arrays, around.total = {"x": update, "residual": residual}, (total,)
+    around.constraints = constraints
 
 
 def _scaled_update(product: Node, total: Node, axes: NormAxes) -> tuple[Node, Poly] | None:

@@ -17,6 +17,7 @@ from jax_norms._src.fuse.algebra import (
     Algebra,
     Read,
     Reduction,
+    base_of_power,
     power_of,
     spread,
     tolerance,
@@ -147,7 +148,7 @@ def _base_of_square(factors: Sequence[Node]) -> Node | None:
         product = unrounded(factors[0])
         product = unrounded(scaled[0]) if (scaled := constant_multiple(product)) else product
         if product.op != "mul":
-            return product.inputs[0] if power_of(product) == 2 else None
+            return base_of_power(product) if power_of(product) == 2 else None
         factors = product.inputs
     one, other = map(unrounded, factors)
     return factors[0] if one is other or one.op == other.op == "sub" else None
@@ -247,9 +248,9 @@ def _result(root: _Root, algebra: Algebra, claimed: set[Node]) -> _Result | None
     while last and len(last.node.readers) == 1 and last.node.readers[0] not in claimed:
         (node,) = last.node.readers
         last = dataclasses.replace(last, node=node) if node.rounds else as_result(node)
-        if last and last.order and result and not result.order:
-            break  # A transpose of the result is not the norm's.
-        if last and not (last.node.widens or last.node.reshapes):
+        # A transpose of the result is not the norm's, unless it is undone, as `einsum` does.
+        transposed = last and last.order and result and not result.order
+        if last and not (transposed or last.node.widens or last.node.reshapes):
             result = last
     return result
 
@@ -259,7 +260,7 @@ def _match(root: _Root, algebra: Algebra, claimed: set[Node], place: Place) -> M
         return None
     axes, around = result.axes, Neighbours({"x": root.x}, result.node)
     if result.order is None:
-        take_in(around, axes, claimed)
+        take_in(around, axes, claimed, place)
     statistics, spare = _statistics_read_elsewhere(root, algebra, result)
     results = (around.y, *around.total, *statistics)
     claimed.update(around.covered, results)
@@ -273,7 +274,9 @@ def _match(root: _Root, algebra: Algebra, claimed: set[Node], place: Place) -> M
     return Match(op, around.names, root.node, root.x, results, call, drawback)
 
 
-def _statistics_read_elsewhere(root: _Root, algebra: Algebra, result: _Result) -> tuple[dict[Node, int], bool]:
+def _statistics_read_elsewhere(
+    root: _Root, algebra: Algebra, result: _Result
+) -> tuple[dict[Node, int], bool]:
     """Those that batch norm returns, each with its place in that tuple, and whether others are."""
     if root.given:
         return {}, False

@@ -57,7 +57,7 @@ def drawback_of_norm(x: Node, around: Neighbours, axes: NormAxes) -> str | None:
     """A custom call stops XLA from fusing what stands beside it."""
     if axes.op == "batch_norm_inference":
         return "XLA fuses given statistics into what stands beside them"
-    if x.shape == axes.shape and any(is_split(x.aval, axis) for axis in axes.whole):
+    if x.shape == axes.shape and any(is_split(x.aval.sharding, axis) for axis in axes.whole):
         return "its normalized axis is sharded, and a kernel would gather it"
     if axes.on_last_axis and (
         axes.shape[-1] < _NARROWEST or (around.rotation and axes.shape[-1] % 16)

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.algebra import Read, operand_atom, spread
-from jax_norms._src.fuse.graph import Node, constant_multiple, viewed
+from jax_norms._src.fuse.graph import CONSTRAINT, Node, constant_multiple, viewed
 from jax_norms._src.fuse.polynomials import Atom
 
 
@@ -98,8 +99,10 @@ def _step_back(head: Head) -> Head | None:
 
     if node.rounds:
         return back(rounded=head.rounded or node.dtype.itemsize == 2)
-    if node.op == "sharding_constraint":  # It goes with the logits.
-        return moved(lambda hidden: hidden)
+    if node.op == CONSTRAINT and isinstance(sharding := node.params["sharding"], NamedSharding):
+        tokens = [None if a == axis else names for a, names in enumerate(sharding.spec.partitions)]
+        of_hidden = sharding.update(spec=PartitionSpec(*tokens))
+        return moved(lambda hidden: jax.lax.with_sharding_constraint(hidden, of_hidden))
     if node.op == "tanh" and head.softcap is None and head.bias is None:
         return back(softcap=1.0)
     if (scaled := constant_multiple(node)) and scaled[1] > 0:

@@ -15,10 +15,11 @@ from jax_norms._src.core.markers import noted
 from jax_norms._src.explain.explanation import Record
 from jax_norms._src.explain.sources import source_of, users_traceback
 from jax_norms._src.fuse import policy
-from jax_norms._src.fuse.graph import Graph, Node, is_ours
+from jax_norms._src.fuse.graph import Graph, Node, Step, is_ours
 from jax_norms._src.fuse.losses import find_losses
 from jax_norms._src.fuse.match import Finding, Match, MismatchError, NearMiss, Place, like
 from jax_norms._src.fuse.norms import find_norms
+from jax_norms._src.fuse.rotary import has_equal_halves
 from jax_norms._src.fuse.views import NoViewError
 
 _LOOPS, _CHECKPOINTS = ("scan", "while"), ("remat2", "checkpoint")
@@ -58,30 +59,16 @@ class Rewriter:
                 rewrite.matches.append(chosen)
             else:
                 rewrite.notes.setdefault(chosen.anchor, []).append(_record(chosen))
-        for node in rewrite.graph.nodes:
-            if (
-                node.step is None
-                or node.op not in (*_INNER, "custom_vjp_call")
-                or is_ours(node.step.equation)
-            ):
-                continue
-            if node.op == "custom_vjp_call" and node is min(
-                n for n in node.step.results if n.readers
-            ):
-                for finding in _findings(Graph(node.params["call_jaxpr"]), place):
+        for step, node in _calls(rewrite.graph).items():
+            if node.op == "custom_vjp_call":
+                for finding in _findings(Graph(node.params["call_jaxpr"]), _inside(node, place)):
                     miss = _left(finding, "it has a custom_vjp of its own")
                     rewrite.notes.setdefault(node, []).append(_record(miss, node))
             for key in _INNER.get(node.op, ()):
                 for inner in _listed(node.params[key]):
-                    own = self.of(
-                        inner,
-                        Place(
-                            place.loop or node.op in _LOOPS,
-                            place.checkpoint or node.op in _CHECKPOINTS,
-                        ),
-                    )
+                    own = self.of(inner, _inside(node, place))
                     if own.changes:
-                        rewrite.inner[node.step.equation, id(inner)] = own
+                        rewrite.inner[step.equation, id(inner)] = own
         return rewrite
 
     def _choose(self, finding: Finding) -> Match | NearMiss:
@@ -99,6 +86,27 @@ class Rewriter:
             if None in reasons
             else _left(finding[-1:], str(reasons[-1]))
         )
+
+
+def _calls(graph: Graph) -> dict[Step, Node]:
+    """The steps that hold jaxprs of the user's, each with its first result that is needed."""
+    calls: dict[Step, Node] = {}
+    for node in graph.nodes:
+        if node.step and (node.op in _INNER or node.op == "custom_vjp_call"):
+            calls.setdefault(node.step, node)
+    return {step: node for step, node in calls.items() if not is_ours(step.equation)}
+
+
+def _inside(call: Node, place: Place) -> Place:
+    assert call.step is not None
+    passed = call.inputs if call.op in ("jit", "closed_call", *_CHECKPOINTS) else ()
+    if call.op == "scan":
+        passed = call.inputs[: private_jax.constants_of_scan(call.step.equation)]
+    return Place(
+        place.loop or call.op in _LOOPS,
+        place.checkpoint or call.op in _CHECKPOINTS,
+        frozenset(i for i, x in enumerate(passed) if x.floating and has_equal_halves(x, place)),
+    )
 
 
 def _findings(graph: Graph, place: Place) -> Iterator[Finding]:

@@ -9,7 +9,15 @@ import numpy as np
 
 from jax_norms._src.fuse import views
 from jax_norms._src.fuse.algebra import Algebra, Read, spread, tolerance
-from jax_norms._src.fuse.graph import ELEMENTWISE, Node, downstream, only_feeds
+from jax_norms._src.fuse.graph import (
+    CONSTRAINT,
+    ELEMENTWISE,
+    Node,
+    downstream,
+    keeps_rows_whole,
+    only_feeds,
+)
+from jax_norms._src.fuse.match import Place
 from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly
 from jax_norms._src.fuse.views import Shape
 
@@ -22,6 +30,7 @@ class Rotation:
 
     result: Node
     permutation: tuple[int, ...]
+    constraints: list[Node]  # On the sharding of what is rotated.
     shape: Shape
     cos: Poly
     sin: Poly
@@ -75,22 +84,25 @@ def _joins_halves(node: Node) -> bool:
     return joins and len(node.inputs) == 2 and node.inputs[0].shape == node.inputs[1].shape
 
 
-def _repeats(node: Node, depth: int = 12) -> bool:
+def has_equal_halves(node: Node, place: Place, depth: int = 12) -> bool:
     """Whether the two halves of its last axis are known to be the same."""
     if node.shape[-1:] in ((), (1,)):
         return True
+    if node.op == "input":  # These are a graph's first nodes.
+        return node.index in place.equal_halves
     if node.concrete:
-        return (
-            node.shape[-1] % 2 == 0
-            and not np.diff(np.reshape(node.value, (-1, 2, node.shape[-1] // 2)), axis=1).any()
-        )
+        value, half = np.asarray(node.value), node.shape[-1] // 2
+        return np.array_equal(value[..., :half], value[..., half:])
     if _joins_halves(node):
-        return node.inputs[0] is node.inputs[1]
+        one, other = node.inputs
+        known = one.concrete and other.concrete
+        return one is other or (known and np.array_equal(one.value, other.value))
     if node.op == "tile":
         return node.params["reps"][-1] == 2
-    if node.op in ELEMENTWISE:
-        return depth > 0 and all(_repeats(operand, depth - 1) for operand in node.inputs)
-    return depth > 0 and _keeps_rows(node) and _repeats(node.inputs[0], depth - 1)
+    if not depth or not (node.op in ELEMENTWISE or _keeps_rows(node)):
+        return False
+    sources = node.inputs if node.op in ELEMENTWISE else node.inputs[:1]
+    return all(has_equal_halves(source, place, depth - 1) for source in sources)
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -101,20 +113,26 @@ def _keeps_rows(node: Node) -> bool:
         last, numbers = len(node.shape) - 1, node.params["dimension_numbers"]
         return node.params["slice_sizes"][-1] == node.shape[-1] and last in numbers.offset_dims
     view = node.view
-    return node.op in ("slice", "dynamic_slice") or (view is not None and _is_row(view, node.shape))
+    moves = view is not None and _is_row(view, node.shape)
+    return moves or node.op in ("slice", "dynamic_slice", CONSTRAINT)
 
 
 def _is_row(view: views.View, shape: Shape) -> bool:
     return bool(view) and view[-1][1] == 1 and view[-1][0] % shape[-1] == 0
 
 
-def rotation_after(y: Node) -> Rotation | None:
-    permutation = tuple(range(len(y.shape)))
-    start = y
-    while len(start.readers) == 1 and start.readers[0].rounds:
-        start = start.readers[0]
-    if len(start.readers) == 1 and start.readers[0].op == "transpose":  # The heads go first.
-        y, permutation = start.readers[0], start.readers[0].params["permutation"]
+def rotation_after(y: Node, place: Place) -> Rotation | None:
+    permutation, start = tuple(range(len(y.shape))), y
+    constraints: list[Node] = []
+    while len(start.readers) == 1:
+        (reader,) = start.readers
+        if reader.op == "transpose":  # The heads go first.
+            y, permutation = reader, reader.params["permutation"]
+        if keeps_rows_whole(reader):
+            constraints.append(y := reader)
+        elif not reader.rounds:
+            break
+        start = reader
     if y.shape[-1] % 2 or permutation[-1] != len(permutation) - 1:
         return None
     if not any(node.op in ("split", "slice") for node in downstream([y], lambda node: node.rounds)):
@@ -137,14 +155,14 @@ def rotation_after(y: Node) -> Rotation | None:
         else:
             tables, shape = algebra.factors(node, LEAF, _TURNED), node.shape
             atoms = [atom for table in tables or () for atom in table.atoms()]
-            if not all(_has_equal_halves(atom, shape) for atom in atoms):
+            if not all(_is_table(atom, shape, place) for atom in atoms):
                 continue
         if tables and only_feeds([y], [node]):
-            return Rotation(node, permutation, shape, *tables)
+            return Rotation(node, permutation, constraints, shape, *tables)
     return None
 
 
-def _has_equal_halves(atom: Atom, shape: Shape) -> bool:
+def _is_table(atom: Atom, shape: Shape, place: Place) -> bool:
     if atom.node is None or atom.view is None:
         return False
     half = shape[-1] // 2
@@ -153,4 +171,5 @@ def _has_equal_halves(atom: Atom, shape: Shape) -> bool:
             return True
     except views.NoViewError:
         return False
-    return atom.node.shape[-1] == shape[-1] and _is_row(atom.view, shape) and _repeats(atom.node)
+    whole_rows = atom.node.shape[-1] == shape[-1] and _is_row(atom.view, shape)
+    return whole_rows and has_equal_halves(atom.node, place)

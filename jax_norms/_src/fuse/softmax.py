@@ -12,6 +12,7 @@ from jax_norms._src.fuse import labels, views
 from jax_norms._src.fuse.algebra import Algebra, Reduction
 from jax_norms._src.fuse.graph import (
     CAST,
+    CONSTRAINT,
     ELEMENTWISE,
     Graph,
     Node,
@@ -114,6 +115,8 @@ class Softmaxes(Algebra):
             self.form(node)
 
     def rule(self, node: Node) -> Poly | None:
+        if node.op == CONSTRAINT:  # It goes with the array that it is for.
+            return self.form(node.inputs[0])
         if node.op == CAST and not node.inputs[0].floating:
             hot = self.form(node.inputs[0])
             return hot if hot.mentions(lambda atom: atom.kind == labels.HOT) else None
@@ -279,18 +282,20 @@ def statistics_in(*polys: Poly) -> list[Atom]:
     return sorted(atoms, key=Atom.order)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Cut:
     """Where statistics can take over from some arrays of logits.
 
     Attributes:
       forms: That of each node, for each token. A node may also sum those over some axes.
       needed: The logits that something else reads too, or of whose softmax it reads a part.
+      labelled: Whether labels pick from the logits in a node that has no form.
     """
 
     logits: list[Node]
     forms: dict[Node, Poly]
     needed: set[Node]
+    labelled: bool = False
 
 
 def token_form(algebra: Softmaxes, node: Node, logits: Node, behind: set[Node]) -> Poly | None:
@@ -318,13 +323,19 @@ def token_form(algebra: Softmaxes, node: Node, logits: Node, behind: set[Node]) 
     return poly if all(map(known, poly.atoms())) else None
 
 
+def _picks(algebra: Softmaxes, node: Node, logits: Node) -> bool:
+    if node.size * logits.shape[-1] != logits.size:
+        return False
+    return node.op == "gather" or algebra.form(node).mentions(lambda atom: atom.kind == _PICKED)
+
+
 def cut_after(algebra: Softmaxes, first: Node) -> Cut:
     cut = Cut([first], {}, set())
     for logits in cut.logits:
         behind = {logits}
         nodes = downstream([logits], behind.__contains__)
         for node in itertools.islice(nodes, _FARTHEST):
-            follows = node.op in ELEMENTWISE or node.op in ("gather", "argmax", "reduce_max")
+            follows = node.op in (*ELEMENTWISE, CONSTRAINT, "gather", "argmax", "reduce_max")
             if not node.regular or not (follows or Reduction.of(node) or node.view is not None):
                 cut.needed.add(logits)
             elif form := cut.forms.get(node) or token_form(algebra, node, logits, behind):
@@ -336,6 +347,7 @@ def cut_after(algebra: Softmaxes, first: Node) -> Cut:
                         cut.logits.extend({source} - set(cut.logits))
             else:
                 behind.add(node)
+                cut.labelled |= _picks(algebra, node, logits)
         if next(nodes, None):
             cut.needed.add(logits)
     return cut

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_norms._src.fuse import views
-from jax_norms._src.fuse.algebra import Read, Reduction, operand_leaf, spread
-from jax_norms._src.fuse.graph import CAST, ELEMENTWISE, Node, downstream
+from jax_norms._src.fuse.algebra import Read, Reduction, leaf, operand_leaf, spread
+from jax_norms._src.fuse.graph import CAST, CONSTRAINT, ELEMENTWISE, Node, downstream
 from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly
 from jax_norms._src.fuse.softmax import IN_RANGE
 from jax_norms._src.fuse.views import Shape
@@ -121,11 +121,13 @@ def _transposed(
     try:
         if node.op == "reduce_sum":
             return [(first, weight.at(_unsummed(first.shape, node.params["axes"])))]
+        if (dot := Reduction.of(node)) and fixed:
+            return [(first, weight.at(_unsummed(dot.shape, dot.axes)) * leaf(fixed[0]))]
         if node.op == "slice" and set(node.params["strides"] or [1]) == {1}:
             return [(first, Poly.atom(Atom(_PADDED, views.identity(first.size), node, (weight,))))]
         if any(x.size != node.size for x in moving):
             return None
-        if node.rounds or node.reshapes or node.op == "neg":
+        if node.rounds or node.reshapes or node.op in ("neg", CONSTRAINT):
             return [(first, weight * (-1 if node.op == "neg" else 1))]
         if node.op in ("add", "sub") and (not fixed or node.shape == ()):
             return list(
@@ -188,7 +190,8 @@ def is_mask(atom: Atom) -> bool:
     for node in pending:
         if has_gradient(node) and node.number is None:
             passes = (
-                node.op in (CAST, "slice", "mul", "sub", "select_n", "concatenate", "pad")
+                node.op
+                in (CAST, CONSTRAINT, "slice", "mul", "sub", "select_n", "concatenate", "pad")
                 or node.view
             )
             if not passes or len(pending) > 32:

@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec
 
-from jax_norms._src.core.alignment import varying_alike
+from jax_norms._src.core.sharding import varying_alike
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Those that only call a jaxpr, with the parameter that holds it.
