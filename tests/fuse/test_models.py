@@ -114,7 +114,8 @@ def test_norms_that_do_not_pay(function, reason):
     assert reason in left
 
 
-def test_tunix_qwen3(all_pay):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tunix_qwen3(sharded, all_pay, monkeypatch):
     qwen3 = pytest.importorskip("tunix.models.qwen3.model")
     from tunix.sft.peft_trainer import _default_loss_fn as loss
 
@@ -130,6 +131,16 @@ def test_tunix_qwen3(all_pay):
         jnp.broadcast_to(jnp.arange(8), (2, 8)),
         jnp.tril(jnp.ones((2, 8, 8), bool)),
     )
+
+    if sharded:  # On a CPU it leaves out its constraints.
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1)), ("fsdp", "tp"))
+        monkeypatch.setattr(
+            qwen3,
+            "shard",
+            lambda x, spec: jax.lax.with_sharding_constraint(
+                x, jax.NamedSharding(mesh, jax.P(*spec))
+            ),
+        )
 
     fused = jax_norms.nnx.fuse(loss)
     ops, left = replaced_by(fused, model, *batch)

@@ -17,9 +17,11 @@ from jax import lax
 
 SEEDS = range(int(os.environ.get("JAX_NORMS_EXAMPLES", 24)))
 SIZE = 4  # Of every axis, so that mixing two up gives no error.
+SCALINGS = "abc,c->abc", "abc,b->abc", "abc,c->cab", "abc,a->acb"
 
 MUTATIONS = [
     lax.stop_gradient,
+    jnp.abs,
     lambda v: v * 1.25,
     lambda v: v + 0.25,
     lambda v: v * (1 + 0.25 * jnp.sin(v)),
@@ -68,7 +70,9 @@ class Writer:
         )
 
     def square(self, v):
-        return self.either(lambda: v * v, lambda: v**2, lambda: jnp.square(v), lambda: v**2.0)
+        return self.either(
+            lambda: v * v, lambda: abs(v) ** 2, lambda: jnp.square(v), lambda: v**2.0
+        )
 
     def times(self, a, b):
         return self.either(lambda: a * b, lambda: b * a, lambda: jax.jit(jnp.multiply)(a, b))
@@ -102,6 +106,7 @@ def norm(w, x, other, vector):
         lambda: w.times(w.times(centred, lax.rsqrt(under)), scale),
         lambda: w.times(centred, w.times(under**-0.5, scale)),
         lambda: w.times(centred, scale) / jnp.sqrt(under),
+        lambda: jnp.einsum(w.pick(*SCALINGS), centred * lax.rsqrt(under), vector),
         lambda: w.times(scale, w.times(1 / jnp.sqrt(under), centred)),
     )
     y = w.either(lambda: y, lambda: w.plus(y, vector))
@@ -165,7 +170,11 @@ def loss(w, x, other, vector):
         lambda: losses[:, 1:],
     )
     return w.either(
-        losses.mean, lambda: losses.sum() / mask.sum(), lambda: losses.sum(1).mean(), lambda: losses
+        losses.mean,
+        lambda: losses.sum() / mask.sum(),
+        lambda: losses.sum(1).mean(),
+        lambda: losses,
+        lambda: jnp.einsum("bt,bt", losses, other[3, :, : losses.shape[1]]),
     )
 
 

@@ -272,7 +272,7 @@ class Calls:
             of_log_prob = functools.partial(weighted, statistics, per_token=per_token)
             loss, slope = jax.jvp(of_log_prob, (log_prob,), (jnp.ones_like(log_prob),))
             # Any array of the user's could be a mask that hides a padding label.
-            return loss * nan_where(outside & (slope != 0), self.dtype)
+            return loss * nan_where(outside & (abs(slope) > 0), self.dtype)
 
         with_label = {node for node, form in forms.items() if labelled in statistics_in(form)}
         with_label |= set(downstream(with_label, total.per_token.__contains__))
