@@ -178,6 +178,20 @@ def test_references():
     assert_alike(jax.jit(fuse_all(function))(X, SCALE), jax.jit(function)(X, SCALE))
 
 
+@pytest.mark.parametrize("shape", [(), (8,)])
+def test_a_reference_from_outside_is_no_constant(shape):
+    def run(transform):
+        count = jax.new_ref(jnp.ones(shape))
+
+        def step(x, _):
+            count[...] += 1
+            return norm(x, SCALE) * count[...], None
+
+        return jax.jit(transform(lambda x: lax.scan(step, x, length=2)[0]))(X), count[...]
+
+    assert_alike(run(fuse_all), run(lambda function: function))
+
+
 def test_what_is_no_array_passes_as_it_is():
     marker, table, counts = object(), np.array(["a", "b"]), np.array([2**40])
 

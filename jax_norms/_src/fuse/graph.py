@@ -105,7 +105,9 @@ class Node:
 
     @property
     def concrete(self) -> bool:
-        return self.op == "constant" and not isinstance(self.value, jax.core.Tracer)
+        """Whether its elements are known. Those of a `Ref` can change."""
+        array = self.op == "constant" and isinstance(self.aval, jax.core.ShapedArray)
+        return array and not isinstance(self.value, jax.core.Tracer)
 
     @property
     def widens(self) -> bool:

@@ -22,6 +22,7 @@ from jax_norms._src.fuse.polynomials import LEAF, Atom, Poly
 from jax_norms._src.fuse.views import Shape
 
 _FIRST, _SECOND, _TURNED = "first half", "second half", "turned"
+_WIDEST_HEAD = 512  # A wider constant is a weight, and not worth copying to the host.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ def has_equal_halves(node: Node, place: Place, depth: int = 12) -> bool:
         return True
     if node.op == "input":  # These are a graph's first nodes.
         return node.index in place.equal_halves
-    if node.concrete:
+    if node.concrete and node.shape[-1] <= _WIDEST_HEAD:
         value, half = np.asarray(node.value), node.shape[-1] // 2
         return np.array_equal(value[..., :half], value[..., half:])
     if _joins_halves(node):
