@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import gc
 import inspect
+import statistics
 import time
 from typing import Any
 
@@ -15,7 +17,7 @@ from benchmarks import report
 from benchmarks.models.common import cross_entropy
 from benchmarks.models.language import QWEN3, Block, Decoder
 
-LAYERS, REPEATS = (30, 300), 3
+LAYERS, REPEATS = (30, 300), 7
 
 
 def _seconds(layers: int, jitted: bool) -> dict[str, float]:
@@ -30,6 +32,7 @@ def _seconds(layers: int, jitted: bool) -> dict[str, float]:
         return cross_entropy(model.embed.attend(model.norm(x)), tokens).mean()
 
     def tracing(function: Any) -> float:
+        gc.collect()
         start = time.perf_counter()
         # A new function, which no cache knows.
         jax.make_jaxpr(lambda *inputs: function(*inputs))(
@@ -37,10 +40,10 @@ def _seconds(layers: int, jitted: bool) -> dict[str, float]:
         )
         return time.perf_counter() - start
 
-    plain, fused = (
-        min(tracing(one) for _ in range(REPEATS)) for one in (loss, jax_norms.fuse(loss))
-    )
-    return {"tracing": round(plain, 2), "rewriting": round(fused - plain, 2)}
+    pairs = [(tracing(loss), tracing(jax_norms.fuse(loss))) for _ in range(REPEATS)]
+    plain = statistics.median(plain for plain, _ in pairs)
+    added = statistics.median(fused - plain for plain, fused in pairs)
+    return {"tracing": round(plain, 2), "rewriting": round(added, 2)}
 
 
 def _run() -> dict[str, Any]:

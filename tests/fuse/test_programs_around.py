@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -344,6 +345,15 @@ def test_the_work_is_linear_in_the_program(monkeypatch):
         ops, _ = replaced_by(fuse_all(deep(layers)), X, SCALE, KERNEL, LABELS)
         assert len(ops) == layers + 2
     assert count[300] < 10.5 * count[30]
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_garbage_collector_is_left_as_it_was_after_an_error(enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if enabled else gc.disable)()
+    with pytest.raises(FloatingPointError), jax.debug_nans(True):
+        fuse_all(lambda x: norm(jnp.sqrt(x), SCALE))(X)
+    assert gc.isenabled() == enabled
 
 
 def test_the_program_is_the_same_in_every_process():

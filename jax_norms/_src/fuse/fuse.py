@@ -1,8 +1,10 @@
 """`fuse`: puts this package's functions into a program that knows nothing of them."""
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -60,18 +62,37 @@ def fuse(
             with_outputs.append(put_back)
             return outputs
 
-        jaxpr, rewriter = jax.make_jaxpr(of_arrays)(*inputs), Rewriter(implementation)
-        rewrite = rewriter.of(jaxpr, Place())
-        warning = (
-            _DIFFERENTIATED if rewriter.differentiated else None if rewriter.found else _NOTHING
-        )
+        jaxpr = jax.make_jaxpr(of_arrays)(*inputs)
+        with _without_garbage_collection():
+            outputs, warning = _rewritten(jaxpr, inputs, implementation)
         if warning and warning not in warned:
             warned.add(warning)
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        outputs = (rewrite if rewrite.changes else jaxpr_as_fun(jaxpr))(*inputs)
         return with_outputs[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
     return fused
+
+
+def _rewritten(
+    jaxpr: Any, inputs: list[jax.Array], implementation: Implementation
+) -> tuple[list[Any], str | None]:
+    """Its results, and what to warn of."""
+    rewriter = Rewriter(implementation)
+    rewrite = rewriter.of(jaxpr, Place())
+    warning = _DIFFERENTIATED if rewriter.differentiated else None if rewriter.found else _NOTHING
+    return (rewrite if rewrite.changes else jaxpr_as_fun(jaxpr))(*inputs), warning
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The graph's many objects would set off passes over the whole heap, and all still live."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _is_array(leaf: Any) -> bool:

@@ -48,7 +48,6 @@ class Step:
     """An equation, and the opened `jit`s around it."""
 
     equation: JaxprEqn
-    # Shared with the steps beside it: in a large graph, the garbage collector sets the pace.
     around: tuple[JaxprEqn, ...]
     outer_scopes: source_info_util.NameStack
     after: tuple["Node", ...] = ()  # The effect that comes before this one.
