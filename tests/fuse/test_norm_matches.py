@@ -193,20 +193,20 @@ def sines_twice(x, angles):
     return jnp.concatenate([first, b * jnp.cos(angles) - a * jnp.sin(angles)], -1)
 
 
-def heads_first(x, angles, second=lambda angles: angles):
-    angles = jnp.concatenate([angles, second(angles)], -1)
-    return rotate_half(rms_norm(x, 1).transpose(0, 2, 1, 3), jnp.cos(angles), jnp.sin(angles))
+def full_tables(angles, second=lambda angles: angles):
+    angles = jnp.concatenate([angles, second(angles)], -1)[:, None]
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def heads_first(x, *angles):
+    cos, sin = (table[:, 0] for table in full_tables(*angles))
+    return rotate_half(rms_norm(x, 1).transpose(0, 2, 1, 3), cos, sin)
 
 
 def tiled(x, angles):
     return rotate_half(
         rms_norm(x, 1), *(jnp.tile(f(angles), 2)[:, None] for f in (jnp.cos, jnp.sin))
     )
-
-
-def full_tables(angles, second=lambda angles: angles):
-    angles = jnp.concatenate([angles, second(angles)], -1)[:, None]
-    return jnp.cos(angles), jnp.sin(angles)
 
 
 @jax.checkpoint

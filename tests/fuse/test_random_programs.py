@@ -71,7 +71,7 @@ class Writer:
 
     def square(self, v):
         return self.either(
-            lambda: v * v, lambda: abs(v) ** 2, lambda: jnp.square(v), lambda: v**2.0
+            lambda: v * v, lambda: v**2, lambda: abs(v) ** 2, lambda: jnp.square(v), lambda: v**2.0
         )
 
     def times(self, a, b):

@@ -97,7 +97,7 @@ class Node:
         self.rounds = op == CAST and self.floating and inputs[0].floating
         self.view = _view(self) if op in _MOVES and self.regular else None
         self.reshapes = self.view is not None and self.view == views.identity(self.size)
-        self.number = _folded(self) if op in _FOLDS or op == "constant" else None
+        self.number = _folded(self)
 
     def __lt__(self, other: "Node") -> bool:
         return self.index < other.index
@@ -299,7 +299,7 @@ def _is_real(node: Node) -> bool:
 def _folded(node: Node) -> float | None:
     if node.op == "constant":
         return float(node.value) if node.shape == () and _is_real(node) and node.concrete else None
-    if None in [x.number for x in node.inputs] or not _is_real(node):
+    if node.op not in _FOLDS or any(x.number is None for x in node.inputs) or not _is_real(node):
         return None
     with np.errstate(all="ignore"):
         number = _FOLDS[node.op](*(np.float64(x.number) for x in node.inputs))

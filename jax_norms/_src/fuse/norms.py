@@ -83,6 +83,7 @@ class _Root:
     """`1 / sqrt(variance + epsilon)` of `x`. `groups` joins the elements that share statistics."""
 
     node: Node
+    algebra: Algebra
     x: Node
     groups: View
     epsilon: float
@@ -90,9 +91,9 @@ class _Root:
     variance: Poly
     given: bool = False  # Whether they are no statistics of `x`, as in inference.
 
-    def affine(self, algebra: Algebra, form: Poly) -> tuple[Poly, Poly] | None:
+    def affine(self, form: Poly) -> tuple[Poly, Poly] | None:
         """The scale and the bias, if this is the normalized `x` with such, in the places of `x`."""
-        terms, x, close = algebra.coefficients(form), whole(self.x), tolerance(self.x)
+        terms, x, close = self.algebra.coefficients(form), whole(self.x), tolerance(self.x)
         bias = terms.pop(ONE, Poly())
         expected = self.variance + Poly.number(self.epsilon)
         roots = [a for t in terms for a, _ in t if a.kind == SUM and a.of[0].near(expected, close)]
@@ -112,8 +113,8 @@ def find_norms(graph: Graph, place: Place) -> Iterator[Finding]:
         if power_of(node) in (0.5, -0.5) and node.floating and node.number is None:
             x = _squared_before(node)
             try:
-                found = _of_given_statistics(node) if x is None else _of_moments(node, x)
-                if found and (match := _match(*found, claimed, place)):
+                root = _of_given_statistics(node) if x is None else _of_moments(node, x)
+                if root and (match := _match(root, claimed, place)):
                     yield [match]
                 elif x is not None:
                     raise MismatchError("its root does not divide the array that was measured")
@@ -154,7 +155,7 @@ def _base_of_square(factors: Sequence[Node]) -> Node | None:
     return factors[0] if one is other or one.op == other.op == "sub" else None
 
 
-def _of_moments(node: Node, x: Node) -> tuple[_Root, Algebra]:
+def _of_moments(node: Node, x: Node) -> _Root:
     if not x.regular:
         raise MismatchError("its shape is symbolic or empty")
     algebra = _Moments(x)
@@ -174,14 +175,14 @@ def _of_moments(node: Node, x: Node) -> tuple[_Root, Algebra]:
                 assert measured.view is not None
                 mean, square = (algebra.moment(k, measured.view) for k in (_MEAN, _MEAN_SQUARE))
                 moments = Poly.atom(mean) * centered, algebra.variance(square, centered)
-                return _Root(node, x, measured.view, epsilon, *moments), algebra
+                return _Root(node, algebra, x, measured.view, epsilon, *moments)
     raise MismatchError(
         "what is under its root is not a variance or a mean square, with its whole gradient, plus "
         "a constant"
     )
 
 
-def _of_given_statistics(node: Node) -> tuple[_Root, Algebra] | None:
+def _of_given_statistics(node: Node) -> _Root | None:
     """For `(x - mean) / sqrt(var + epsilon)`, with vectors that do not come from `x`."""
     under = bare(node.inputs[0])
     constants = [x.number for x in under.inputs if x.number is not None]
@@ -210,7 +211,7 @@ def _of_given_statistics(node: Node) -> tuple[_Root, Algebra] | None:
         return None
     assert means[0].view is not None
     moments = Poly.atom(means[0]), Poly.atom(means[0]._replace(node=var))
-    return _Root(node, x, means[0].view, constants[0], *moments, given=True), algebra
+    return _Root(node, algebra, x, means[0].view, constants[0], *moments, given=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,18 +223,18 @@ class _Result:
     order: View | None  # That of its elements, if it is not that of `x`.
 
 
-def _result(root: _Root, algebra: Algebra, claimed: set[Node]) -> _Result | None:
+def _result(root: _Root, claimed: set[Node]) -> _Result | None:
     """The first node that has the normalized `x`, or the last that only scales and shifts that."""
 
     def as_result(node: Node) -> _Result | None:
-        form = algebra.form(node)
+        form = root.algebra.form(node)
         # `vmap` may have moved an axis between the statistics and their use.
         order = next((a.view for a in form.atoms() if a.kind == LEAF and a.node is root.x), None)
         if order is None or node.size != root.x.size or (back := views.inverse(order)) is None:
             return None
         moved = order != whole(root.x).view
         try:
-            affine = root.affine(algebra, form.at(back) if moved else form)
+            affine = root.affine(form.at(back) if moved else form)
         except views.NoViewError:
             return None
         shapes = root.x.shape if moved else node.shape, root.x.shape
@@ -241,7 +242,7 @@ def _result(root: _Root, algebra: Algebra, claimed: set[Node]) -> _Result | None
         return _Result(node, axes, *affine, order if moved else None) if axes and affine else None
 
     def passes(node: Node) -> bool:
-        return algebra.form(node).mentions(lambda atom: atom.kind == SUM)
+        return root.algebra.form(node).mentions(lambda atom: atom.kind == SUM)
 
     near = itertools.islice(downstream([root.node], passes), _NEAR)
     result = last = next(filter(None, map(as_result, near)), None)
@@ -255,13 +256,13 @@ def _result(root: _Root, algebra: Algebra, claimed: set[Node]) -> _Result | None
     return result
 
 
-def _match(root: _Root, algebra: Algebra, claimed: set[Node], place: Place) -> Match | None:
-    if (result := _result(root, algebra, claimed)) is None:
+def _match(root: _Root, claimed: set[Node], place: Place) -> Match | None:
+    if (result := _result(root, claimed)) is None:
         return None
     axes, around = result.axes, Neighbours({"x": root.x}, result.node)
     if result.order is None:
         take_in(around, axes, claimed, place)
-    statistics, spare = _statistics_read_elsewhere(root, algebra, result)
+    statistics, spare = _statistics_read_elsewhere(root, result)
     results = (around.y, *around.total, *statistics)
     claimed.update(around.covered, results)
     if policy.recomputes(around.op(axes), place):
@@ -274,13 +275,11 @@ def _match(root: _Root, algebra: Algebra, claimed: set[Node], place: Place) -> M
     return Match(op, around.names, root.node, root.x, results, call, drawback)
 
 
-def _statistics_read_elsewhere(
-    root: _Root, algebra: Algebra, result: _Result
-) -> tuple[dict[Node, int], bool]:
+def _statistics_read_elsewhere(root: _Root, result: _Result) -> tuple[dict[Node, int], bool]:
     """Those that batch norm returns, each with its place in that tuple, and whether others are."""
     if root.given:
         return {}, False
-    close, inner = tolerance(root.x), [result.node]
+    algebra, close, inner = root.algebra, tolerance(root.x), [result.node]
     for node in inner:
         measured = (x for x in node.inputs if algebra.form(x).mentions(lambda a: a.node is None))
         inner += [x for x in measured if x not in inner]

@@ -60,13 +60,14 @@ class Rewriter:
             else:
                 rewrite.notes.setdefault(chosen.anchor, []).append(_record(chosen))
         for step, node in _calls(rewrite.graph).items():
+            inside = _inside(node, place)
             if node.op == "custom_vjp_call":
-                for finding in _findings(Graph(node.params["call_jaxpr"]), _inside(node, place)):
+                for finding in _findings(Graph(node.params["call_jaxpr"]), inside):
                     miss = _left(finding, "it has a custom_vjp of its own")
                     rewrite.notes.setdefault(node, []).append(_record(miss, node))
             for key in _INNER.get(node.op, ()):
                 for inner in _listed(node.params[key]):
-                    own = self.of(inner, _inside(node, place))
+                    own = self.of(inner, inside)
                     if own.changes:
                         rewrite.inner[step.equation, id(inner)] = own
         return rewrite
