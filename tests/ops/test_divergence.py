@@ -98,6 +98,32 @@ def test_a_class_that_one_model_rules_out(beta, implementation):
     assert_close(jax_norms.distillation_loss(*models, **options), expected)
 
 
+@pytest.mark.parametrize("beta", [0.1, 0.5, 0.9])
+def test_a_mixture_of_models_that_are_far_apart_on_a_class(beta, implementation):
+    gaps = [10, 19, 20, 21, 24, 50, 86, 90, 1e3, 1e30]
+    student = np.float32([[0, 1, -gap, 0.5] for gap in gaps])
+    teacher = np.float32([[1, 0, 2, -gap] for gap in gaps])
+
+    def loss(student):
+        options = {"beta": beta, "reduction": "none", "implementation": implementation}
+        return jax_norms.distillation_loss(student, teacher, **options)
+
+    got, (gradient,) = value_and_vjp(loss, (student,), np.ones(len(gaps), np.float32))
+    expected = reference.distillation_loss(wide(student), wide(teacher), beta=beta)
+    assert_close(got, expected[0])
+    assert_close(gradient, expected[1])
+
+
+@each_beta
+def test_a_model_without_a_softmax_gives_nan(beta, implementation):
+    student, teacher = normal((7, 3)), normal((7, 3), seed=1)
+    student[0, 1], student[1, 1], student[2] = nan, inf, -inf
+    teacher[3, 1], teacher[4, 1], teacher[5] = nan, inf, -inf
+    options = {"beta": beta, "reduction": "none", "implementation": implementation}
+    got = jax_norms.distillation_loss(student, teacher, **options)
+    assert np.isnan(got).tolist() == [True] * 6 + [False]
+
+
 @pytest.mark.parametrize("linear", [False, True])
 def test_a_label_weight_of_1_leaves_the_teacher_out(linear, implementation):
     z, teacher, one = np.float32([[0, 1, 2]]), np.float32([[0, -inf, nan]]), np.float32([[1]])
