@@ -536,12 +536,19 @@ StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Pla
   StagedChoice choice = {.batches = 2, .max_block = 128};
   if (passes.revisits && passes.arrays > 1) {
     // Four batches make up for a thread's reductions, and whole blocks load the four schedulers
-    // evenly. A second large block would be half idle, so such rows take small ones.
-    const int max_block = row_batches > 5 * 256 && row_batches <= 8 * 256 ? 128 : passes.max_block;
+    // evenly.
+    int batches = 4, max_block = passes.max_block;
+    if (passes.bound_by_instructions && row_batches > 4 * 256) {
+      // Reading again costs little here, so a cluster is a power of two, with up to seven batches.
+      const int64_t blocks = std::bit_floor<uint64_t>(row_batches / (7 * 128));
+      batches = ceil_div(row_batches, blocks * 256);
+    } else if (row_batches > 5 * 256 && row_batches <= 8 * 256) {
+      max_block = 128;  // A second large block would be half idle.
+    }
     // Keeping more than lets two blocks share a multiprocessor is slower than reading it again.
     const int block = row_batches <= 4 * 128 ? 128 : max_block;
     const int stage_bytes = block * passes.arrays * kBatchChunks * kChunkBytes;
-    choice = {.batches = 4,
+    choice = {.batches = batches,
               .max_block = max_block,
               .whole_blocks = true,
               .stages = std::clamp(planner.device.shared_bytes / 2 / stage_bytes, 2, 4)};

@@ -49,6 +49,7 @@ struct SoftmaxPasses {
   int arrays = 1;
   bool measures = false;  // Whether one sums over the row.
   bool revisits = false;  // Whether there are several.
+  bool bound_by_instructions = false;
   int max_block = kMaxStagedBlock;
 };
 StagedRows softmax_rows(const LogitRows& logits, SoftmaxPasses passes, const Planner& planner);

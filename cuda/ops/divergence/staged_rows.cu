@@ -46,7 +46,8 @@ class RowDivergence {
     pass([&](const Batch& batch) {
       const typename Staged::Run counted = {.mask = staged.class_mask(batch)};
       const bool usual = plain && counted.mask == counted.kWhole;
-      // One branch for all that is unusual is 7% quicker than `read_z`.
+      // One branch for all that is unusual is 7% quicker than `read_z`, where it would slow
+      // cross-entropy by 3%.
       const auto read = [&](int which, Array array, const LogitTransform<Real>& cap, Real filler,
                             Values& values) {
         staged.read_all(batch, which, array, values);
@@ -259,6 +260,7 @@ Refusal plan(const Divergence& problem, Planner& planner) {
                            {.arrays = 2,
                             .measures = !problem.normalizers_given || problem.compares(),
                             .revisits = problem.passes() > 1,
+                            .bound_by_instructions = problem.passes() == 3 || !problem.d_logits,
                             .max_block = kMaxBlock},
                            planner);
   with_format(planner.dtypes, [&]<typename F>(F) {

@@ -39,13 +39,6 @@ class StagedLogits : public StagedRow<F> {
                                                      : batch.run.mask;
   }
 
-  // Replaces the values of padding.
-  __device__ __forceinline__ void fill_padding(const Batch& batch, Values& values,
-                                               Real filler) const {
-    if (kPadding && this->reaches(batch, classes))
-      this->before(batch, classes).fill_outside(values, filler);
-  }
-
   // Gives z, and -inf for what is not a class.
   __device__ __forceinline__ void read_z(const Batch& batch, int which, Array logits,
                                          const LogitTransform<Real>& transform, Values& z) const {
@@ -82,7 +75,8 @@ class StagedLogits : public StagedRow<F> {
   // `d_logits` is 0 in the padding.
   __device__ __forceinline__ void store_gradient(const Batch& batch, Array d_logits,
                                                  Values& values) const {
-    fill_padding(batch, values, 0);
+    if (kPadding && this->reaches(batch, classes))
+      this->before(batch, classes).fill_outside(values, 0);
     batch.run.store(d_logits, values);
   }
 
