@@ -255,12 +255,15 @@ __global__ void __launch_bounds__(kMaxBlock, F::kChunk > 2 ? 2 : 1)
 
 Refusal plan(const Divergence& problem, Planner& planner) {
   if (problem.inner > 1) return "the classes are not on the last axis";
+  // Wider dtypes, probabilities and a gradient in two passes have fewer instructions for each byte.
+  const bool bound_by_instructions = planner.dtypes.chunk() == 8 && !problem.probabilities &&
+                                     (problem.passes() == 3 || !problem.d_logits);
   const StagedRows layout =
       tuning::softmax_rows(problem,
                            {.arrays = 2,
                             .measures = !problem.normalizers_given || problem.compares(),
                             .revisits = problem.passes() > 1,
-                            .bound_by_instructions = problem.passes() == 3 || !problem.d_logits,
+                            .bound_by_instructions = bound_by_instructions,
                             .max_block = kMaxBlock},
                            planner);
   with_format(planner.dtypes, [&]<typename F>(F) {
