@@ -163,6 +163,7 @@ def test_the_host_knows_the_length_of_every_loop(
     loops = [line for line in text.splitlines() if " while(" in line]
     assert loops
     assert all("known_trip_count" in loop for loop in loops)
+    assert " conditional(" in text or not masked
 
 
 def mean_over_examples(mapping, loss):
