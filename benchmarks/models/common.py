@@ -36,6 +36,15 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
 
 
+def with_positions(x: jax.Array, table: jax.Array) -> jax.Array:
+    """Returns `x` plus each token's row of a table of learned positions.
+
+    The rows are gathered for each example. If the table is broadcast instead, XLA keeps the batch
+    axis last in memory and transposes around every product, which makes the baseline too easy.
+    """
+    return x + table.astype(x.dtype)[jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])]
+
+
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
     """Over `[batch, time, heads, width]`, with the heads of the result side by side."""
     device = jax.config.jax_default_device or jax.devices()[0]

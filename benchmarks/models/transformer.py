@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 import jax_norms
-from benchmarks.models.common import ACTIVATIONS, Mlp, SelfAttention, after_layer_norm
+from benchmarks.models.common import ACTIVATIONS, Mlp, SelfAttention, after_layer_norm, with_positions
 
 
 def _by_hand(sublayer: Any, norm: nnx.LayerNorm, update: jax.Array | None, x: jax.Array) -> Any:
@@ -48,13 +48,13 @@ class Transformer(nnx.Module):
         self.norm = nnx.LayerNorm(width, dtype=ACTIVATIONS, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.positions[...].astype(x.dtype)
+        x = with_positions(x, self.positions[...])
         for block in self.blocks:
             x = block(x)
         return self.norm(x)
 
     def by_hand(self, x: jax.Array) -> jax.Array:
-        update, x = None, x + self.positions[...].astype(x.dtype)
+        update, x = None, with_positions(x, self.positions[...])
         for block in self.blocks:
             update, x = block.by_hand(update, x)
         return _by_hand(None, self.norm, update, x)[0]

@@ -17,6 +17,7 @@ from benchmarks.models.common import (
     after_layer_norm,
     cross_entropy,
     labels,
+    with_positions,
 )
 from benchmarks.models.transformer import Transformer
 from benchmarks.ops import normal
@@ -112,7 +113,7 @@ class Dit(nnx.Module):
 
     def start(self, patches: jax.Array) -> jax.Array:
         """Returns the embedded patches with their positions."""
-        return self.embed(patches) + self.positions[...].astype(ACTIVATIONS)
+        return with_positions(self.embed(patches), self.positions[...])
 
     def __call__(self, patches: jax.Array, condition: jax.Array) -> jax.Array:
         x = self.start(patches)

@@ -103,10 +103,10 @@ def under_vmap(function):
 
 
 def under_shard_map(function, names="data", **options):
-    specs = P(names), P()
-    return jax.shard_map(
-        function, mesh=make_mesh("auto"), in_specs=specs, out_specs=specs, **options
-    )
+    specs, mesh = (P(names), P()), make_mesh("auto")
+    if jnp.zeros(()).device.platform == "gpu":  # The kernels cannot run on that mesh's CPUs.
+        mesh = jax.sharding.Mesh([jax.devices()[:1]], mesh.axis_names)
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs, **options)
 
 
 IMAGES, VECTORS = normal((8, 3, 5), mean=0.3), normal((2, 5), seed=1, mean=1)
@@ -127,9 +127,6 @@ BATCH_NORMS = {
 @pytest.mark.parametrize("fuse_outside", [False, True])
 @pytest.mark.parametrize(("norm", "mapped"), BATCH_NORMS.values(), ids=BATCH_NORMS)
 def test_batch_norm_over_a_named_axis(norm, mapped, fuse_outside, everything):
-    if everything == "cuda" and mapped is not under_vmap:
-        pytest.skip("the mesh is made of CPUs")
-
     def fuse(function):
         return jax_norms.fuse(function, implementation=everything)
 
