@@ -6,7 +6,13 @@ import jax
 from flax import nnx
 
 import jax_norms
-from benchmarks.models.common import ACTIVATIONS, Mlp, SelfAttention, after_layer_norm, with_positions
+from benchmarks.models.common import (
+    ACTIVATIONS,
+    Mlp,
+    SelfAttention,
+    after_layer_norm,
+    with_positions,
+)
 
 
 def _by_hand(sublayer: Any, norm: nnx.LayerNorm, update: jax.Array | None, x: jax.Array) -> Any:

@@ -83,7 +83,9 @@ using Fragment = float[kFragmentValues];
 #define JAX_NORMS_48(i) JAX_NORMS_16(i), JAX_NORMS_16(i + 16), JAX_NORMS_16(i + 32)
 
 // Starts `sums += a @ b`, or `sums = a @ b` unless `adds`. The operands are descriptors of
-// row-major bfloat16 matrices, whose contracted axis has length 16.
+// row-major bfloat16 matrices, whose contracted axis has length 16. If kTransposed, `b` describes
+// the transpose of the second matrix.
+template <bool kTransposed>
 __device__ __forceinline__ void wgmma_async(Fragment& sums, uint32_t a, uint32_t b, bool adds) {
   asm volatile(
       "{ .reg .pred adds; setp.ne.b32 adds, %98, 0;"
@@ -95,9 +97,10 @@ __device__ __forceinline__ void wgmma_async(Fragment& sums, uint32_t a, uint32_t
       "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "
       "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, "
       "%87, %88, %89, %90, %91, %92, %93, %94, %95 "
-      "}, a, b, adds, 1, 1, 0, 1; }"
+      "}, a, b, adds, 1, 1, 0, %100; }"
       : JAX_NORMS_48(0), JAX_NORMS_48(48)
-      : "r"(a), "r"(b), "r"(static_cast<int>(adds)), "n"(kDescriptorLayout));
+      : "r"(a), "r"(b), "r"(static_cast<int>(adds)), "n"(kDescriptorLayout),
+        "n"(kTransposed ? 0 : 1));
 }
 
 #undef JAX_NORMS_4

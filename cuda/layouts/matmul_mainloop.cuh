@@ -1,5 +1,7 @@
 // The mainloop of a product `a @ b` of row-major bfloat16 matrices on Hopper's tensor cores. It
 // leaves each tile of the result in float32 registers, and an epilogue decides what becomes of it.
+// With kTransposed, memory holds the transpose of `b`, as it does for an embedding table. That is a
+// template parameter because a branch in the kernel lengthens the loop and makes an epilogue spill.
 //
 // In each block, a producer warpgroup fills a ring of stages in shared memory through TMA. Two
 // consumer warpgroups take the tiles in turn, so that one multiplies while the other runs its
@@ -20,8 +22,10 @@ namespace jax_norms::matmul {
 constexpr int kBlockRows = kTileRows / kClusterBlocks, kWarpRows = 16;
 constexpr int kConsumers = 2, kConsumerWarps = kWarpgroup / kWarp;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-constexpr int kStages = 5, kStageDepth = kBoxColumns;      // Depth is along the contracted axis.
-constexpr int kDepthShare = kStageDepth / kClusterBlocks;  // The rows of `b` that one block loads.
+constexpr int kStages = 5, kStageDepth = kBoxColumns;  // Depth is along the contracted axis.
+// One block loads this many rows of `b`, or this many columns if `b` is transposed.
+constexpr int kDepthShare = kStageDepth / kClusterBlocks;
+constexpr int kColumnShare = kTileColumns / kClusterBlocks;
 constexpr int kColumnBoxes = kTileColumns / kBoxColumns;
 constexpr int kBoxAlignment = 8 * kBoxRowBytes;  // The period of the swizzle, in bytes.
 
@@ -34,7 +38,10 @@ static_assert(kFragments == 2 && kTileColumns == kFragmentColumns);
 // The slices of both operands that one step of the mainloop multiplies.
 struct Stage {
   char a[kBlockRows][kBoxRowBytes];
-  char b[kColumnBoxes][kStageDepth][kBoxRowBytes];
+  union {
+    char b[kColumnBoxes][kStageDepth][kBoxRowBytes];
+    char b_transposed[kTileColumns][kBoxRowBytes];
+  };
 };
 
 struct SharedStorage {
@@ -102,6 +109,7 @@ struct WarpTile {
 };
 
 // The producer's part of one tile: refills each stage as soon as the cluster's consumers free it.
+template <bool kTransposed>
 __device__ __forceinline__ void load_tile(SharedStorage& shared, PipelineState& state, int steps,
                                           const TensorMap& a, const TensorMap& b, int row_tile,
                                           int column_tile) {
@@ -114,17 +122,24 @@ __device__ __forceinline__ void load_tile(SharedStorage& shared, PipelineState& 
     full.arrive_expecting(sizeof(Stage));
     load_box(shared_address(stage.a), a, row_tile * kTileRows + block * kBlockRows,
              step * kStageDepth, full);
+    if constexpr (kTransposed) {
+      multicast_box(shared_address(stage.b_transposed[block * kColumnShare]), b,
+                    column_tile * kTileColumns + block * kColumnShare, step * kStageDepth, full,
+                    kClusterBlocks);
+    } else {
 #pragma unroll
-    for (int box = 0; box < kColumnBoxes; ++box) {
-      multicast_box(shared_address(stage.b[box][block * kDepthShare]), b,
-                    step * kStageDepth + block * kDepthShare,
-                    column_tile * kTileColumns + box * kBoxColumns, full, kClusterBlocks);
+      for (int box = 0; box < kColumnBoxes; ++box) {
+        multicast_box(shared_address(stage.b[box][block * kDepthShare]), b,
+                      step * kStageDepth + block * kDepthShare,
+                      column_tile * kTileColumns + box * kBoxColumns, full, kClusterBlocks);
+      }
     }
   }
 }
 
 // A consumer's part of one tile: sets `sums` to the product of the next `steps` stages, and passes
 // the turn on as soon as it has started the last of them.
+template <bool kTransposed>
 __device__ __forceinline__ void multiply_tile(SharedStorage& shared, PipelineState& state,
                                               int steps, Barrier& next_turn, int lane,
                                               Accumulators& sums) {
@@ -139,15 +154,17 @@ __device__ __forceinline__ void multiply_tile(SharedStorage& shared, PipelineSta
     // shuffle lets the compiler keep the descriptors in uniform registers.
     const Stage& stage = shared.stages[__shfl_sync(~0u, state.stage, 0)];
     const uint32_t a = matrix_descriptor(shared_address(stage.a), 0);
-    const uint32_t b = matrix_descriptor(shared_address(stage.b), sizeof(stage.b[0]));
+    const uint32_t b =
+        matrix_descriptor(shared_address(stage.b), kTransposed ? 0 : sizeof(stage.b[0]));
     shared.full[state.stage].wait(state.parity);
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kStageDepth; k += 16) {
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        wgmma_async(sums[i], a + (i * kFragmentRows * kBoxRowBytes + k * 2) / kChunkBytes,
-                    b + k * kBoxRowBytes / kChunkBytes, step > 0 || k > 0);
+        wgmma_async<kTransposed>(
+            sums[i], a + (i * kFragmentRows * kBoxRowBytes + k * 2) / kChunkBytes,
+            b + k * (kTransposed ? 2 : kBoxRowBytes) / kChunkBytes, step > 0 || k > 0);
       }
     }
     wgmma_commit();
@@ -162,12 +179,12 @@ __device__ __forceinline__ void multiply_tile(SharedStorage& shared, PipelineSta
   release_previous_stage();
 }
 
-// Computes the scheduler's tiles of `a @ b`, in `steps` steps of kStageDepth each. The boxes of
-// `a`, `b` and `output` have kBlockRows, kDepthShare and kWarpRows rows. An Epilogue has:
+// Computes the scheduler's tiles of `a @ b`. The boxes of `a` have kBlockRows rows, those of
+// `output` have kWarpRows, and `map_of_b` describes `b`. An Epilogue has:
 // - `begin(tile)`, which returns its state. It runs before the product, which hides its loads;
 // - `apply(tile, state, index, fragment)` for each fragment, which it may change and store;
 // - `finish(tile, state)` for any other stores, since `WarpTile::store` would wait for them.
-template <typename Epilogue>
+template <typename Epilogue, bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1)
     matmul_kernel(const __grid_constant__ Epilogue epilogue,
                   const __grid_constant__ TileScheduler scheduler, int steps,
@@ -194,7 +211,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x == 0) {
       scheduler.for_each_tile([&](int row_tile, int column_tile) {
-        load_tile(shared, state, steps, a, b, row_tile, column_tile);
+        load_tile<kTransposed>(shared, state, steps, a, b, row_tile, column_tile);
       });
     }
     __syncwarp();
@@ -218,7 +235,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       // Left undefined, the sums would keep their registers throughout the epilogue.
       Accumulators sums = {};
       shared.turn[consumer].wait((tiles / kConsumers + 1) % 2);
-      multiply_tile(shared, state, steps, shared.turn[(consumer + 1) % kConsumers], lane, sums);
+      multiply_tile<kTransposed>(shared, state, steps, shared.turn[(consumer + 1) % kConsumers],
+                                 lane, sums);
       // Moving the second fragment is cheaper than a second copy of the epilogue, which would
       // overflow the instruction cache.
 #pragma unroll 1
@@ -237,6 +255,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 #else
   __trap();
 #endif
+}
+
+// Returns the tensor map of `b`, which has the shape [depth, columns] unless it is transposed.
+inline TensorMap map_of_b(void* data, int64_t depth, int64_t columns, bool is_transposed) {
+  return is_transposed ? TensorMap(data, columns, depth, kColumnShare)
+                       : TensorMap(data, depth, columns, kDepthShare);
 }
 
 // Returns a launch of `matmul_kernel` with as many clusters as can run at once and have a tile.

@@ -218,7 +218,7 @@ def test_float32_beside_16_bit_operands(name, dtype, everything, monkeypatch):
     check_promise(function, [case], everything, CE)
     is_widened = wide_product and dtype == "float16"  # The next test shows why.
     assert calls[0]["hidden"].dtype == ("float32" if is_widened else dtype)
-    assert calls[0]["kernel"].dtype == dtype
+    assert calls[0]["kernel"].kernel.dtype == dtype
     assert ("preferred_element_type" in calls[0]) == (wide_product and not is_widened)
     assert wide_bias is None or calls[0]["bias"].dtype == ("float32" if wide_bias else dtype)
 

@@ -196,9 +196,10 @@ SCENARIOS = [
         {"in turns": {"forward": "tensor_cores"}},
         linear_softmax(300, 328, 20008),  # A cluster has three or four tiles.
         linear_softmax(5, 8, 8, stores=None),
+        linear_softmax(300, 328, 1000, transposed=True),
         linear_softmax(137, 72, 520, temperature=0.01),  # Some rows are computed again.
         *(
-            linear_softmax(37, 72, 520, stores, 0.5, softcap, every_option)
+            linear_softmax(37, 72, 520, stores, 0.5, softcap, every_option, transposed)
             for stores, softcap in [
                 (None, 50.0),
                 ("exponentials", 0.0),
@@ -206,6 +207,7 @@ SCENARIOS = [
                 ("gaps", 5.0),
             ]
             for every_option in (False, True)
+            for transposed in (False, True)
         ),
     ),
     Scenario(

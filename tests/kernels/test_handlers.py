@@ -34,6 +34,7 @@ BAD_VALUES = {
     "label_smoothing": [-0.1, 1.1, np.nan],
     "label_weight": [-0.1, 1.1, np.nan],
     "nan_is_max": [],
+    "transposed": [],
     "passes_given": [-1, 3],
     "probabilities": [],
     "scale_offset": [np.nan, np.inf],

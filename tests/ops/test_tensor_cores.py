@@ -4,6 +4,7 @@ Off CUDA that kernel's reference runs, which still tests the arithmetic around i
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from checks import assert_close, custom_calls, normal, value_and_vjp, wide
 from loss_checks import random_mask
 from softmax_checks import (
     Layer,
+    TiedLayer,
     check_hard_labels,
     check_token_loss,
     check_token_statistics,
@@ -96,6 +98,43 @@ def test_token_loss(options, forced):
 )
 def test_many_tiles_with_a_bias_and_a_softcap(shape, classes, check, forced):
     check(Layer(shape, classes, BF16, random_mask(shape[:-1])), forced, softcap=8.0)
+
+
+@pytest.mark.parametrize(
+    ("check", "options"),
+    [
+        (check_hard_labels, {"label_smoothing": 0.3}),
+        (check_token_statistics, {}),
+        (check_token_loss, {"softcap": 8.0}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("shape", "classes", "chunk_size"),
+    [
+        ((70, 16), 528, 32),
+        kernels_only((200, 200), 200, None),
+        kernels_only((700, 328), 9000, None),
+    ],
+)
+@quickly
+def test_a_tied_table(shape, classes, chunk_size, check, options, forced):
+    mask = random_mask(shape[:-1])
+    check(TiedLayer(shape, classes, BF16, mask, chunk_size=chunk_size), forced, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("guard", [lambda z: z, jnp.nan_to_num], ids=["plain", "guarded"])
+def test_fuse_copies_neither_a_tied_table_nor_its_gradient(guard, tensor_cores):
+    def loss(hidden, table, labels):
+        log_probs = jax.nn.log_softmax(guard((hidden @ table.T).astype(jnp.float32)))
+        picked = jnp.take_along_axis(log_probs, jnp.maximum(labels, 0)[:, None], 1)[:, 0]
+        return jnp.where(labels >= 0, picked, 0).sum()
+
+    types = [jax.ShapeDtypeStruct((rows, 256), BF16) for rows in (2048, 32768)]
+    step = jax.jit(jax.grad(jax_norms.fuse(loss), (0, 1)))
+    program = step.lower(*types, jax.ShapeDtypeStruct((2048,), jnp.int32)).compile().as_text()
+    assert "jax_norms_linear_softmax_forward" in program
+    assert not re.findall(r"\[(?:32768,256|256,32768)\]\S* (?:transpose|copy)\(", program)
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 2], ids=["hidden", "kernel", "bias"])

@@ -223,7 +223,14 @@ def divergence(dtypes, rows, classes, beta=0.0, padded=False, passes_given=0, te
 
 
 def linear_softmax(
-    rows, width, classes, stores="exponentials", temperature=1.0, softcap=0.0, every_option=False
+    rows,
+    width,
+    classes,
+    stores="exponentials",
+    temperature=1.0,
+    softcap=0.0,
+    every_option=False,
+    transposed=False,
 ):
     """Returns the product's call, and the gradient's if it `stores` exponentials or gaps."""
     each, integers = F32.real(rows), Buffer((rows,), np.int32)
@@ -232,7 +239,8 @@ def linear_softmax(
     def only(condition, *buffers):
         return [buffer if condition else ABSENT for buffer in buffers]
 
-    matrices = [Buffer(shape, jnp.bfloat16) for shape in [(1, rows, width), (width, classes)]]
+    kernel = (classes, width) if transposed else (width, classes)
+    matrices = [Buffer(shape, jnp.bfloat16) for shape in [(1, rows, width), kernel]]
     bias, class_count, *optional = only(
         every_option, F32.real(classes), integers, each, each, integers
     )
@@ -243,7 +251,7 @@ def linear_softmax(
         "linear_softmax_forward",
         [*matrices, bias, integers, class_count],
         [each, each, *optional, each, tile_peaks, exponentials, offset, gaps],
-        options | {"nan_is_max": every_option},
+        options | {"nan_is_max": every_option, "transposed": transposed},
     )
     (rewrites,) = only(every_option, Buffer((rows,), bool))
     (gap_factor,) = only(every_option and stores == "gaps", each)

@@ -14,6 +14,7 @@ from checks import assert_close, normal, value_and_vjp, wide
 from loss_checks import random_labels
 
 import jax_norms
+from jax_norms._src.output_layer.arguments import FoundKernel
 
 
 class Logits:
@@ -76,6 +77,14 @@ class Layer:
         for one, want, argument in zip(got, expected, self.arguments, strict=False):
             largest = max(np.abs(want).max(), np.abs(d_logits).max(), magnitude or 0)
             assert_close(one, want, argument.dtype, coarseness * largest)
+
+
+class TiedLayer(Layer):
+    """A layer whose kernel is marked as the transpose of a table, as `fuse` marks it."""
+
+    def split(self, arguments, bias_name):
+        (hidden, kernel), keywords = super().split(arguments, bias_name)
+        return (hidden, FoundKernel(kernel, is_transposed=True)), keywords
 
 
 def _compute_dtype(*sources):

@@ -12,7 +12,9 @@ float* floats(const Buffer& buffer, const Dims& dims) {
 Plan forward(Call& call) {
   const Buffer hidden = call.operand("hidden"), kernel = call.operand("kernel");
   const auto [segments, rows, width] = hidden.dims<3>();
-  const int64_t classes = kernel.dims<2>()[1];
+  const bool is_transposed = call.option<bool>("transposed");
+  const int64_t classes = kernel.dims<2>()[is_transposed ? 0 : 1];
+  const Dims kernel_dims = is_transposed ? Dims{classes, width} : Dims{width, classes};
   const auto stored = [&](const char* name) {
     const Buffer buffer = call.result(name);
     const int64_t room = buffer.absent() ? rows : buffer.dims<2>()[0];
@@ -25,8 +27,9 @@ Plan forward(Call& call) {
       .softcap = call.number("softcap", kNonNegative),
       .temperature = call.number("temperature", kPositive, 1),
       .nan_is_max = call.option<bool>("nan_is_max"),
+      .is_transposed = is_transposed,
       .hidden = hidden.exactly({1, rows, width}, DType::kBFloat16),
-      .kernel = kernel.exactly({width, classes}, DType::kBFloat16),
+      .kernel = kernel.exactly(kernel_dims, DType::kBFloat16),
       .bias = floats(call.operand("bias"), {classes}),
       .labels = call.operand("labels").required().int32s({rows}),
       .class_count = call.operand("class_count").int32s({rows}),
@@ -45,7 +48,7 @@ Plan forward(Call& call) {
   require(!problem.exponentials || !problem.gaps, "exponentials and gaps exclude each other");
   return select(problem, call.finish("hidden kernel bias labels class_count softcap temperature "
                                      "nan_is_max peak others moment mean argmax picked tile_peaks "
-                                     "exponentials offset gaps"));
+                                     "exponentials offset gaps transposed"));
 }
 
 Plan backward(Call& call) {
@@ -84,7 +87,10 @@ Plan backward(Call& call) {
 }
 
 void size_scratch(Scratch& scratch, const Buffers& operands) {
-  LinearSoftmaxScratch(scratch, operands.at(0).dims<3>()[1], operands.at(1).dims<2>()[1]);
+  const auto [segments, rows, width] = operands.at(0).dims<3>();
+  const auto [first, second] = operands.at(1).dims<2>();
+  // The options are not known here. If the kernel is transposed, its second axis is the width.
+  LinearSoftmaxScratch(scratch, rows, second == width ? first : second);
 }
 
 // An export does not know its GPU, so no stored program holds these targets.

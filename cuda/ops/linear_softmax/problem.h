@@ -29,6 +29,7 @@ struct LinearSoftmax {
   int64_t rows, width, classes;
   double softcap, temperature;  // A softcap of 0 means none.
   bool nan_is_max;              // Whether `argmax` finds the first NaN.
+  bool is_transposed;           // Whether `kernel` is stored as [classes, width].
   Array hidden, kernel;         // [rows, width] and [width, classes]
   const float* bias;            // [classes], or null.
   const int32_t* labels;        // A label that is out of range is ignored.

@@ -96,12 +96,15 @@ void launch_product(const SoftmaxCall& call, const matmul::TileScheduler& schedu
                     Planner& planner) {
   const LinearSoftmax& problem = call.problem;
   const Array output = kStored == Stored::kGaps ? problem.gaps : problem.exponentials;
-  planner.launch(matmul::matmul_kernel<SoftmaxEpilogue<kStored, kMoment>>,
-                 matmul::launch_shape(planner.device, scheduler), {call}, scheduler,
-                 ceil_div(problem.width, matmul::kStageDepth),
-                 {problem.hidden.data, problem.rows, problem.width, matmul::kBlockRows},
-                 {problem.kernel.data, problem.width, problem.classes, matmul::kDepthShare},
-                 {output.data, problem.rows, problem.classes, matmul::kWarpRows});
+  using Epilogue = SoftmaxEpilogue<kStored, kMoment>;
+  planner.launch(
+      problem.is_transposed ? matmul::matmul_kernel<Epilogue, true>
+                            : matmul::matmul_kernel<Epilogue, false>,
+      matmul::launch_shape(planner.device, scheduler), {call}, scheduler,
+      ceil_div(problem.width, matmul::kStageDepth),
+      {problem.hidden.data, problem.rows, problem.width, matmul::kBlockRows},
+      matmul::map_of_b(problem.kernel.data, problem.width, problem.classes, problem.is_transposed),
+      {output.data, problem.rows, problem.classes, matmul::kWarpRows});
 }
 
 // Returns the instance of `launch_product` that stores what the problem asks for.

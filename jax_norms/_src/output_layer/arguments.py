@@ -1,7 +1,8 @@
 """Checks the arguments that all functions of the output layer share."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,22 +29,31 @@ EXACT_FOR_BFLOAT16 = (
 )
 
 
-class UpdatedKernel(NamedTuple):
-    """Stands for `concatenate([kernel, update])`, where `fuse` passes a kernel to a function.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FoundKernel:
+    """A kernel and what `fuse` knows of it, which `linear_*` functions take in place of an array.
 
-    The two get their gradients apart, so a frozen `kernel` costs no product. Each has at least two
-    rows, since the op broadcasts an axis of size 1.
+    Attributes:
+      kernel: A matrix with a column for each class.
+      update: More rows of that matrix, or None. The two get their gradients apart, so a frozen
+        `kernel` costs no product. Each has at least two rows, since the op broadcasts an axis of
+        size 1.
+      is_transposed: Whether `kernel` is the transpose of a stored array, such as a tied table.
     """
 
     kernel: jax.Array
-    update: jax.Array
+    update: jax.Array | None = None
+    is_transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def checked_layer(
     check: Arguments, layer: Layer, hidden: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
 ) -> Arrays:
     """Returns a layer's arrays under the layer's names, after checking their dtypes and shapes."""
-    if isinstance(kernel, UpdatedKernel):
+    if isinstance(kernel, FoundKernel):
+        if kernel.update is None:
+            return checked_layer(check, layer, hidden, kernel.kernel, bias)
         hidden = check.floating(layer.hidden, hidden)
         arrays = checked_layer(check, layer, hidden[..., : len(kernel.kernel)], kernel.kernel, bias)
         return arrays | {layer.hidden: hidden, layer.update: kernel.update}
@@ -85,13 +95,14 @@ def checked_linear(
     check: Arguments,
     softmax: Any,
     hidden_dtypes: Sequence[Any],
+    kernels: Mapping[str, Any],
     chunk_size: int | None,
     precision: jax.lax.PrecisionLike,
     preferred_element_type: jax.typing.DTypeLike | None,
     implementation: Implementation,
     recompute: bool = True,
 ) -> LinearOptions:
-    """Returns the op's options, given the head's options and the dtype of each layer's products."""
+    """Returns the op's options, given the head's, and each layer's dtype and `kernel` argument."""
     if chunk_size is not None and (chunk_size := check.integer("chunk_size", chunk_size)) < 1:
         raise check.wrong_value("chunk_size", "be positive", chunk_size)
     precision = _checked_precision(check, precision, hidden_dtypes)
@@ -102,6 +113,9 @@ def checked_linear(
         check.implementation(implementation),
         wide_product=_asks_for_wide_product(check, preferred_element_type, hidden_dtypes[0]),
         recompute=check.flag("recompute", recompute),
+        transposed=tuple(
+            name for name, x in kernels.items() if isinstance(x, FoundKernel) and x.is_transposed
+        ),
     )
 
 

@@ -193,6 +193,8 @@ class LinearOptions:
       implementation: The implementation of the kernels that each chunk calls.
       wide_product: Whether the product of 16-bit operands must stay in float32.
       recompute: Whether the backward pass of per-token outputs computes the logits again.
+      transposed: The names of the kernels whose transposes are what memory holds. This changes no
+        shape and no result. It only spares XLA from copying them and their gradients.
       unrolled: Whether, without a `chunk_size`, a few chunks run with no loop around them.
       saved_dtype: The dtype of the values that the forward pass saves for each logit, or None.
       in_terms: Whether a total is returned as its terms, which `vmap` then sums for each example.
@@ -208,6 +210,7 @@ class LinearOptions:
     implementation: Implementation
     wide_product: bool = False
     recompute: bool = True
+    transposed: tuple[str, ...] = ()
     unrolled: bool = False
     saved_dtype: Any = None
     in_terms: bool = False

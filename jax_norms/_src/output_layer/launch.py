@@ -99,6 +99,15 @@ def _parameters(path: Path, operands: Arrays, columns: int) -> Arrays:
     return path.prepare(shared)
 
 
+def _as_stored(options: LinearOptions, arrays: Arrays) -> Arrays:
+    """Transposes the kernels that are stored transposed, and their gradients. It undoes itself.
+
+    XLA folds a transpose into a product, but not across the boundary of a loop or a branch.
+    """
+    names = {prefix + name for name in options.transposed for prefix in ("", "d_")}
+    return {name: x.T if name in names else x for name, x in arrays.items()}
+
+
 def _run(
     head: Head, options: LinearOptions, types: Types, examples: str | None, operands: Arrays
 ) -> Arrays:
@@ -123,6 +132,7 @@ def _run(
         if is_plain and columns == classes and classes % ALIGNED_COLUMNS == 0:
             shared["teacher"] = tokens.pop("teacher")
             tokens["teacher_rows"] = jnp.arange(chunks.tokens, dtype=jnp.int32)
+    shared = _as_stored(options, shared)
     if chunks.is_large and not options.repeats_product:
         # XLA would cast a tied table once for the loop and once outside it.
         shared = {name: jax.lax.optimization_barrier(x) for name, x in shared.items()}
@@ -145,7 +155,7 @@ def _run(
         results = operator.or_(*usual_step(tokens))
     else:
         results = chunks.run(usual_step, tokens, active, examples)
-    results = path.finish(results, wanted)
+    results = path.finish(_as_stored(options, results), wanted)
     per_class = (name for name in wanted if name in head.gradients and CLASSES in head.dims[name])
     return results | {name: results[name][..., :classes] for name in per_class}
 
@@ -154,7 +164,7 @@ def _step(
     path: Path, wanted: Collection[str], shared: Arrays, chunk: Arrays
 ) -> tuple[Arrays, Arrays]:
     """Returns a chunk's results for each of its tokens, and its terms of the sums over tokens."""
-    operands = shared | chunk
+    operands = _as_stored(path.options, shared) | chunk
     for layer in path.head.layers:
         # A NaN in an excluded row would reach the kernel's gradient, even multiplied by 0.
         selected = chunk["selected"][:, None] if "selected" in chunk else None
@@ -165,5 +175,5 @@ def _step(
         results["weighted_loss"] = chunk["d_loss"] * results["loss"]
     # The saved logits come whole from the only chunk, so they count as its term.
     per_token = {n for n, dims in path.head.dims.items() if ROWS in dims} - {"saved_logits"}
-    terms = {name: x for name, x in results.items() if name not in per_token}
+    terms = _as_stored(path.options, {n: x for n, x in results.items() if n not in per_token})
     return {name: results[name] for name in wanted if name in per_token & results.keys()}, terms

@@ -36,6 +36,7 @@ class Options:
 
     Attributes:
       nan_is_max: Whether `argmax` finds the first NaN.
+      transposed: Whether memory holds the kernel's transpose, which the product then reads.
       spare_rows: The number of unwritten rows that the stored array has after the chunk's.
       uniform: What the gradient subtracts from every class, for label smoothing.
     """
@@ -43,6 +44,7 @@ class Options:
     softcap: float | None
     temperature: float
     nan_is_max: bool = False
+    transposed: bool = False
     spare_rows: int = 0
     uniform: float = 0.0
 
@@ -146,8 +148,10 @@ def _launch_forward(options: Options, operands: Arrays, types: Types) -> Arrays:
         stored = jax.ShapeDtypeStruct((rows, classes), jnp.bfloat16)
         types = {"exponentials": stored, "offset": per_row} | types
     target = Target("jax_norms_linear_softmax_forward_v1", FORWARD.operands, FORWARD.results)
-    operands = operands | {"hidden": operands["hidden"][None]}
-    return target(options, operands, types, nan_is_max=options.nan_is_max)
+    kernel = operands["kernel"].T if options.transposed else operands["kernel"]
+    operands = operands | {"hidden": operands["hidden"][None], "kernel": kernel}
+    flags = {"nan_is_max": options.nan_is_max, "transposed": options.transposed}
+    return target(options, operands, types, **flags)
 
 
 def _backward_reference(frame: Frame, options: Options, **operands: jax.Array) -> Arrays:

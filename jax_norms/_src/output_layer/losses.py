@@ -95,7 +95,7 @@ def linear_cross_entropy(
     )
     softmax = checked_softmax(check, width, hidden.dtype, temperature, softcap, num_classes)
     loss = checked_options(check, softmax, label_smoothing, z_loss)
-    product = chunk_size, precision, preferred_element_type
+    product = {"kernel": kernel}, chunk_size, precision, preferred_element_type
     options = checked_linear(check, loss, [hidden.dtype], *product, implementation, recompute)
     return use(check, implementation, _apply, hidden, layer, targets, options)
 
@@ -174,7 +174,8 @@ def linear_distillation_loss(
         check, softmax, targets, hidden.dtype, beta, label_weight, teacher_softcap
     )
     dtypes = [hidden.dtype] if teacher_kernel is None else [hidden.dtype, teacher.dtype]
-    product = chunk_size, precision, preferred_element_type
+    kernels = {"kernel": kernel, "teacher_kernel": teacher_kernel}
+    product = kernels, chunk_size, precision, preferred_element_type
     options = checked_linear(check, loss, dtypes, *product, implementation)
     return use(check, implementation, _apply, hidden, layers, targets, options)
 

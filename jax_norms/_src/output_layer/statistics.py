@@ -69,7 +69,7 @@ def linear_token_statistics(
     targets = token_statistics.checked_tokens(check, hidden.shape[:-1], labels, mask, ignore_index)
     softmax = checked_softmax(check, width, hidden.dtype, temperature, softcap, num_classes)
     head = TokenOptions(**softmax, like_jax=check.flag("like_jax", like_jax))
-    product = chunk_size, precision, preferred_element_type
+    product = {"kernel": kernel}, chunk_size, precision, preferred_element_type
     options = checked_linear(check, head, [hidden.dtype], *product, implementation, recompute)
     apply = functools.partial(statistics_from_op, SUMS)
     return use(check, implementation, apply, hidden, layer, targets, options)

@@ -118,7 +118,7 @@ class TensorCores(Path):
 
     def finish(self, results: Arrays, wanted: Collection[str]) -> Arrays:
         results = dict(results)
-        if (both := results.pop("d_parameters", None)) is not None:
+        if (both := results.pop("d_kernel", None)) is not None:
             if "uniform_sums" in results:
                 is_class = jnp.arange(both.shape[1], dtype=jnp.int32) < self.shard.count
                 both -= jnp.where(is_class[None], results.pop("uniform_sums")[:, None], 0)
@@ -134,7 +134,8 @@ class TensorCores(Path):
     def _kernel_options(self) -> linear_softmax.Options:
         softmax = self.shard.options
         like_jax = getattr(softmax, "like_jax", False)
-        return linear_softmax.Options(softmax.softcap, softmax.temperature, like_jax)
+        transposed = STUDENT.kernel in self.options.transposed
+        return linear_softmax.Options(softmax.softcap, softmax.temperature, like_jax, transposed)
 
     def _measure(self, operands: Arrays, labels: jax.Array, wanted: Collection[str]) -> Arrays:
         """Returns the statistics of this device's classes, and what the kernel stores."""
@@ -199,7 +200,7 @@ class TensorCores(Path):
     ) -> Arrays:
         """Returns `d_hidden` if it is wanted, and the terms that `finish` takes.
 
-        The term `d_parameters` has the gradients of the kernel and the update, and then the bias's
+        The term `d_kernel` has the gradients of the kernel and the update, and then the bias's
         in each of some more rows. `uniform_sums` is what label smoothing subtracts from each
         class's column of it.
         """
@@ -229,7 +230,7 @@ class TensorCores(Path):
             scaled = (multiplier * inputs).astype(hidden.dtype)
             is_final = self.narrow_gradient and "d_bias" not in wanted and not has_rank_one
             dtype = hidden.dtype if is_final else jnp.float32
-            results["d_parameters"] = matmul(scaled.T, d_logits, preferred_element_type=dtype)
+            results["d_kernel"] = matmul(scaled.T, d_logits, preferred_element_type=dtype)
             if has_rank_one:
                 results["uniform_sums"] = (uniform * inputs).sum(0)
         return results

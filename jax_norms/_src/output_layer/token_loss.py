@@ -105,7 +105,7 @@ def linear_token_loss(
     function, constants = _traced(check, token_loss, hidden, targets, arguments)
     like_jax = check.flag("like_jax", like_jax)
     loss = _TokenLossOptions(**softmax, like_jax=like_jax, function=function)
-    product = chunk_size, precision, preferred_element_type
+    product = {"kernel": kernel}, chunk_size, precision, preferred_element_type
     options = checked_linear(check, loss, [hidden.dtype], *product, implementation)
     given = constants, jax.tree.leaves(arguments)
     return use(check, implementation, _apply, hidden, layer, targets, *given, options)

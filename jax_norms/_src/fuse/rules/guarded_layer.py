@@ -33,7 +33,8 @@ from jax_norms._src.losses.softmax import checked_softmax, columns, intersect_ma
 from jax_norms._src.losses.token_statistics import TokenStatistics, checked_tokens
 from jax_norms._src.losses.token_sums import TokenOptions
 from jax_norms._src.output_layer import statistics
-from jax_norms._src.output_layer.arguments import checked_linear
+from jax_norms._src.output_layer.arguments import FoundKernel, checked_layer, checked_linear
+from jax_norms._src.output_layer.head import STUDENT
 from jax_norms._src.output_layer.op import OutputLayer
 
 # XLA reserves the slower call's memory even if it never runs, so a loop's chunks are small.
@@ -51,9 +52,9 @@ def guarded_statistics(
 
     `unguarded` takes the keywords of `linear_token_statistics`.
     """
-    layer: Arrays = {
-        name: keywords[name] for name in ("hidden", "kernel", "bias") if name in keywords
-    }
+    found: FoundKernel = keywords["kernel"]
+    layer: Arrays = {name: keywords[name] for name in ("hidden", "bias") if name in keywords}
+    layer["kernel"] = found.kernel
     assert source.guard is not None
     classes, mask = source.guard.classes or source.classes, keywords["mask"]
     is_safe = _cannot_fire(source, layer, classes)
@@ -65,14 +66,14 @@ def guarded_statistics(
     usual = unguarded(**keywords | {"mask": intersect_masks(mask, is_safe), "num_classes": classes})
 
     # A transposed table is passed as it is stored, so that no branch makes XLA copy it.
-    is_transposed = source.kernel[1]
-    stored = layer | {"kernel": layer["kernel"].T} if is_transposed else layer
+    stored = layer | {"kernel": found.kernel.T} if found.is_transposed else layer
     arrays = {*layer, "labels", "mask"}
     options = {name: x for name, x in keywords.items() if name not in arrays}
 
     def slower(stored: Arrays, labels: jax.Array | None, mask: jax.Array) -> TokenStatistics:
-        layer = stored | {"kernel": stored["kernel"].T} if is_transposed else stored
-        return _with_guard(source, prefer, layer, labels, mask, **options)
+        matrix = stored["kernel"].T if found.is_transposed else stored["kernel"]
+        own: dict[str, Any] = stored | {"kernel": dataclasses.replace(found, kernel=matrix)}
+        return _with_guard(source, prefer, labels, mask, **own, **options)
 
     # In a `shard_map`, a gradient's sum over devices must stand outside the branch that some skip.
     stored = varying_alike(stored | {"mask": intersect_masks(mask, ~is_safe)})
@@ -177,21 +178,24 @@ _SUMS = OutputLayer(
 def _with_guard(
     source: LogitsSource,
     prefer: Preference,
-    layer: Arrays,
     labels: jax.Array | None,
     mask: jax.Array,
     *,
+    hidden: jax.Array,
+    kernel: FoundKernel,
     temperature: float,
     softcap: float | None,
     num_classes: int,
     precision: Any,
     like_jax: bool,
     implementation: Implementation,
+    bias: jax.Array | None = None,
     preferred_element_type: Any = None,
 ) -> TokenStatistics:
     """Returns the statistics of guarded logits. The keywords describe them without the guard."""
     assert source.guard is not None
-    check, layer = Arguments(_NAME), dict(layer)
+    check = Arguments(_NAME)
+    layer = checked_layer(check, STUDENT, hidden, kernel, bias)
     hidden, width = layer.pop("hidden"), layer["kernel"].shape[1]
     targets = checked_tokens(check, hidden.shape[:-1], labels, mask, None)
     after_guard = temperature * source.gain
@@ -201,7 +205,9 @@ def _with_guard(
     )
     chunk_size = math.ceil(min(mask.size / _FEWEST_CHUNKS, _MOST_LOGITS_IN_CHUNK / width))
     product = chunk_size if prefer == "memory" else None, precision, preferred_element_type
-    options = checked_linear(check, head, [hidden.dtype], *product, implementation)
+    options = checked_linear(
+        check, head, [hidden.dtype], {"kernel": kernel}, *product, implementation
+    )
     options = dataclasses.replace(options, unrolled=True)
     apply = functools.partial(statistics.statistics_from_op, _SUMS)
     return use(check, implementation, apply, hidden, layer, targets, options)

@@ -11,7 +11,7 @@ from jax_norms._src.fuse.algebra.values import Read, evaluate_leaves
 from jax_norms._src.fuse.patterns.losses.last_rounding import find_last_rounding
 from jax_norms._src.fuse.patterns.losses.logits_source import LogitsSource
 from jax_norms._src.fuse.patterns.losses.source_search import rounds_when_scaled
-from jax_norms._src.output_layer.arguments import EXACT_FOR_BFLOAT16, UpdatedKernel
+from jax_norms._src.output_layer.arguments import EXACT_FOR_BFLOAT16, FoundKernel
 from jax_norms._src.output_layer.path import ALIGNED_COLUMNS
 
 
@@ -50,15 +50,16 @@ def layer_arrays(source: LogitsSource, read: Read) -> dict[str, Any]:
     hidden = [_hidden(term, source, read) for term in source.terms]
     kernels = [term.kernel for term in source.terms]
     kernel, *updates = (read(x).T if is_transposed else read(x) for x, is_transposed in kernels)
-    layer: dict[str, Any] = {"hidden": hidden[0], "kernel": kernel}
+    joined, update = hidden[0], None
     if updates:
         zeros = -sum(map(len, updates)) % ALIGNED_COLUMNS
         dtype = compute_dtype(source.product_dtype)
         update = _joined([x.astype(dtype) for x in updates], 0, zeros)
-        layer = {
-            "hidden": _joined(hidden, hidden[0].ndim - 1, zeros),
-            "kernel": UpdatedKernel(kernel, update),
-        }
+        joined = _joined(hidden, hidden[0].ndim - 1, zeros)
+    layer: dict[str, Any] = {
+        "hidden": joined,
+        "kernel": FoundKernel(kernel, update, source.kernel[1]),
+    }
     if source.bias:
         (node,) = source.bias.leaf_nodes()
         bias = evaluate_leaves(source.bias, read, (node.size,), compute_dtype(source.product_dtype))

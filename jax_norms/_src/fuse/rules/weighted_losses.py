@@ -20,7 +20,7 @@ from jax_norms._src.fuse.rule import Context
 from jax_norms._src.fuse.rules.first_column import with_first_column
 from jax_norms._src.fuse.rules.loss_matches import LossValues
 from jax_norms._src.fuse.rules.source_arrays import times_column
-from jax_norms._src.output_layer.arguments import UpdatedKernel
+from jax_norms._src.output_layer.arguments import FoundKernel
 
 _Kind = TypeVar("_Kind", bound=atoms.Statistic)
 
@@ -126,7 +126,7 @@ def sum_weighted_loss(
     if not dropped.is_nan:
         # The second call gives those rows' values alone. It skips all other rows.
         arrays = {
-            name: x for name, x in keywords.items() if isinstance(x, (jax.Array, UpdatedKernel))
+            name: x for name, x in keywords.items() if isinstance(x, (jax.Array, FoundKernel))
         }
         return weighted_sum(mask=in_range) + weighted_sum(
             **jax.lax.stop_gradient(arrays), mask=~in_range
