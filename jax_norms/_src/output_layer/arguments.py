@@ -48,7 +48,11 @@ class FoundKernel:
 
 
 def checked_layer(
-    check: Arguments, layer: Layer, hidden: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
+    check: Arguments,
+    layer: Layer,
+    hidden: ArrayLike,
+    kernel: ArrayLike | FoundKernel,
+    bias: ArrayLike | None,
 ) -> Arrays:
     """Returns a layer's arrays under the layer's names, after checking their dtypes and shapes."""
     if isinstance(kernel, FoundKernel):
