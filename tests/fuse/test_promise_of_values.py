@@ -114,6 +114,22 @@ def test_an_example_that_is_masked_outside_the_fused_function(over, name, everyt
     check_promise(lambda z, y: PICKS[name](z, y).mean(), cases, everything, "", around=around)
 
 
+@pytest.mark.parametrize("over", [jax.vmap, lambda f: lambda *a: lax.map(lambda a: f(*a), a)])
+def test_a_weight_that_overflows_in_an_example_that_is_masked_outside(over, everything):
+    def loss(h, w, count):
+        return 8 * ce(h @ w, Y).sum() / jnp.maximum(count, np.finfo(np.float32).tiny)
+
+    def around(loss):
+        def total(h, w):
+            counts = np.array([3, 0], np.float32)
+            return jnp.where(counts > 0, over(lambda h, n: loss(h, w, n))(h, counts), 0).sum()
+
+        return total
+
+    fused, arguments = jax_norms.fuse(loss, implementation=everything), (np.stack([H, -H]), W)
+    assert_alike(*(values_and_gradients(around(f), *arguments) for f in (fused, loss)))
+
+
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize("mask", [MASK, MASK.astype(np.float32)], ids=["boolean", "float"])
 def test_junk_that_is_multiplied_by_0_gives_nan_or_counts_as_0(mask, junk, everything):

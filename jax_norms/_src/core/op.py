@@ -129,12 +129,16 @@ def _summed_like(gradient: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def _scaled(gradient: jax.Array, scale: jax.Array, keeps_zeros: bool) -> jax.Array:
-    """Returns `gradient * scale`. With `keeps_zeros`, a 0 stays 0 even if `scale` is not finite."""
+    """Returns `gradient * scale`, where a `scale` of 0 gives 0 even if the gradient overflowed.
+
+    With `keeps_zeros`, a gradient of 0 likewise stays 0 if `scale` is not finite.
+    """
     product = (gradient.astype(scale.dtype) * scale).astype(gradient.dtype)
-    if not keeps_zeros:
-        return product
-    # Testing the scale too lets XLA drop this for a constant, and keeps a zero's own derivative.
-    return jnp.where((gradient == 0) & ~jnp.isfinite(scale), 0, product)
+    # Testing both factors lets XLA drop this for a constant, and keeps a zero's own derivative.
+    is_zero = (scale == 0) & ~jnp.isfinite(gradient)
+    if keeps_zeros:
+        is_zero |= (gradient == 0) & ~jnp.isfinite(scale)
+    return jnp.where(is_zero, 0, product)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -294,7 +298,8 @@ class Op:
             return outputs, (saved, marks, arrays if in_terms else {})
 
         def gradients_for(names: Sequence[str], arrays: Arrays, scale: jax.Array) -> Arrays:
-            given, wanted = arrays | {"d_loss": arrays["d_loss"] * scale}, [f"d_{n}" for n in names]
+            given = arrays | {"d_loss": _scaled(arrays["d_loss"], scale, keeps_zeros=False)}
+            wanted = [f"d_{name}" for name in names]
             results = bind(self.backward, frame, options, implementation, given, wanted)
             return {name: results[f"d_{name}"] for name in names}
 
