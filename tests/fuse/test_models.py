@@ -19,13 +19,13 @@ from benchmarks.models import MODELS
 LAYERS = {"rms_norm": 2 * 28, "add_rms_norm": 2 * 28}
 GEMMA = {"rms_norm": 4 * 18, "add_rms_norm": 2 * 18}
 REPLACED = {
-    "gpt2": {"add_layer_norm": 24, "linear_cross_entropy": 1},
+    "gpt2": {"add_layer_norm": 25, "linear_cross_entropy": 1},
     "qwen3": LAYERS | {"linear_cross_entropy": 1},
     "qwen3_grpo": LAYERS | {"linear_token_loss": 1},
     "gemma3": GEMMA | {"linear_cross_entropy": 1},
     "gemma3_distilled": GEMMA | {"linear_distillation_loss": 1},
-    "vit": {"add_layer_norm": 23},
-    "dit": {"add_layer_norm": 24},
+    "vit": {"add_layer_norm": 24},
+    "dit": {"add_layer_norm": 25},
     "vae_decoder": {"group_norm": 30},
     "resnet50": {"batch_norm_training": 52},
 }
