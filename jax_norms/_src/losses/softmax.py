@@ -167,7 +167,7 @@ def read_z(
         z = z / options.temperature
     # The select forces a rounding. Without it the compiler fuses a product, ours or the caller's,
     # into some later subtractions and not into others, and the peak's gap is not 0.
-    z = jnp.where(jnp.isnan(z), -z, z)
+    z = jnp.where(jnp.isnan(z), z + 1, z)
     return only_where(is_class, z, -jnp.inf)
 
 
