@@ -66,9 +66,11 @@ def test_fit_evaluate_and_predict_keep_masks_sample_weights_and_metrics():
     follow_recipe("Keras", model=fused)
     for model in plain, fused:
         compiled(model, weighted_metrics=["accuracy"])
+    # On a CPU, Keras's argmax changes the logits first, which keeps the output layer with XLA.
+    loss = "cross_entropy" if jax.default_backend() == "cpu" else "linear_"
     for run, ops in [
-        (lambda m: fit(m, TOKENS, TOKENS, sample_weight=weights), ["norm", "cross_entropy"]),
-        (lambda m: m.evaluate(TOKENS, TOKENS, sample_weight=weights, verbose=0), ["cross_entropy"]),
+        (lambda m: fit(m, TOKENS, TOKENS, sample_weight=weights), ["norm", loss]),
+        (lambda m: m.evaluate(TOKENS, TOKENS, sample_weight=weights, verbose=0), [loss]),
         (lambda m: m.predict(TOKENS, verbose=0), ["norm"]),
     ]:
         with calling(*ops):
