@@ -268,6 +268,11 @@ def after_a_convolution(x):
     return layer_norm(y + SCALE, SCALE, SCALE) @ KERNEL
 
 
+@pytest.mark.usefixtures("small_thresholds")
+def test_a_norm_after_a_convolution_and_its_bias_is_taken():
+    assert replaced_by(jax_norms.fuse(after_a_convolution), X)[0] == ["layer_norm"]
+
+
 def far_from_its_root(x):
     square = (x * x).mean(-1, keepdims=True)
     for _ in range(50):
@@ -292,7 +297,7 @@ def folded_inference(x):
 
 
 LEFT = {
-    after_a_convolution: "follows a product's bias",
+    lambda x: layer_norm(x @ KERNEL + SCALE, SCALE, SCALE) @ KERNEL: "follows a product's bias",
     far_from_its_root: "no sum of squares in 40 steps",
     far_from_its_result: "no normalized array in 40 steps",
     masked: "no mask",

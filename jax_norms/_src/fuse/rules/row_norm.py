@@ -67,6 +67,13 @@ def _products_of(y: Node) -> Sequence[Node]:
     return y.readers if all(map(is_product, y.readers)) else ()
 
 
+def _before_bias(node: Node) -> str | None:
+    """Returns the primitive whose result the node adds a bias to, or None if it adds none."""
+    terms = map(strip_exact_casts, node.inputs if node.op == "add" else ())
+    arrays = [x for x in terms if is_full_size(x, node.size)]
+    return arrays[0].op if len(arrays) == 1 else None
+
+
 @dataclasses.dataclass(frozen=True)
 class _RowNorm:
     """One way to call a kernel for a norm.
@@ -108,7 +115,9 @@ class _RowNorm:
             return f"its rows are too narrow: the kernels gain nothing below {_MIN_WIDTH} entries"
         if self.rotation and width % _ROTARY_WIDTH_MULTIPLE:
             return f"the width of its rotation is not a multiple of {_ROTARY_WIDTH_MULTIPLE}"
-        follows_product = strip_exact_casts(self.norm.x).op in PRODUCTS
+        source = strip_exact_casts(self.norm.x)
+        # ConvNeXt gains 7% by its norms after a convolution's bias, though that takes a pass.
+        follows_product = source.op in PRODUCTS or _before_bias(source) == "conv_general_dilated"
         feeds_products = norm_calls.readers_of(self.span.y) <= {*PRODUCTS, "add"}
         if not self.span.takes_in and not (follows_product and feeds_products):
             return self._why_alone(scope) + ", and XLA can fuse it with the operations next to it"
@@ -123,9 +132,7 @@ class _RowNorm:
             return (
                 "its residual add is scaled, which is taken in only if one term comes from a norm"
             )
-        terms = map(strip_exact_casts, source.inputs if source.op == "add" else ())
-        arrays = [x.op for x in terms if is_full_size(x, source.size)]
-        if len(arrays) == 1 and arrays[0] in PRODUCTS:
+        if _before_bias(source) == "dot_general":
             return "it follows a product's bias, which would need a pass of its own before a kernel"
         return "it has no residual add, gate or rotation to take in"
 
