@@ -42,7 +42,7 @@ def with_positions(x: jax.Array, table: jax.Array) -> jax.Array:
     The rows are gathered for each example. If the table is broadcast instead, XLA keeps the batch
     axis last in memory and transposes around every product, which makes the baseline too easy.
     """
-    return x + table.astype(x.dtype)[jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])]
+    return x + table[jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])].astype(x.dtype)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:

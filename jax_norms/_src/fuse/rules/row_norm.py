@@ -116,7 +116,7 @@ class _RowNorm:
         if self.rotation and width % _ROTARY_WIDTH_MULTIPLE:
             return f"the width of its rotation is not a multiple of {_ROTARY_WIDTH_MULTIPLE}"
         source = strip_exact_casts(self.norm.x)
-        # ConvNeXt gains 7% by its norms after a convolution's bias, though that takes a pass.
+        # A convolution's bias then takes a pass of its own, but ConvNeXt's step still gains 7%.
         follows_product = source.op in PRODUCTS or _before_bias(source) == "conv_general_dilated"
         feeds_products = norm_calls.readers_of(self.span.y) <= {*PRODUCTS, "add"}
         if not self.span.takes_in and not (follows_product and feeds_products):
