@@ -26,7 +26,7 @@ ROUNDS, CALLS = 7, 3  # As in training, the host starts a call while the GPU is 
 
 
 def step_of(model: Model, side: str) -> Callable[..., Any]:
-    """`(parameters, other state, batch) -> ((loss, other state), gradients)`."""
+    """Returns a function from `(parameters, state, batch)` to `(loss, state), gradients`."""
     module = nnx.eval_shape(lambda: model.build(nnx.Rngs(0)))
     if side == "convert":
         with warnings.catch_warnings(action="ignore"):  # Gemma has only norms of its own.
@@ -48,15 +48,17 @@ def input_types(model: Model) -> tuple[Any, Any, Any]:
 
 
 def inputs_of(model: Model) -> tuple[Any, Any, Any]:
-    """The parameters come from one pool of numbers, since each initializer would be compiled."""
+    """Returns random parameters, the rest of the state, and a batch.
+
+    The parameters come from one pool of numbers, since each initializer would be compiled.
+    """
     pool = np.random.default_rng(0).standard_normal(2**20 + 7, np.float32)
 
     def draw(path: Any, leaf: Any) -> jax.Array:
         name = jax.tree_util.keystr(path)
         if leaf.ndim == 1:
-            return jnp.asarray(
-                np.full(leaf.shape, "bias" not in name and "mean" not in name, np.float32)
-            )
+            is_scale = "bias" not in name and "mean" not in name
+            return jnp.asarray(np.full(leaf.shape, is_scale * (1 - model.scale_offset), np.float32))
         inputs = math.prod(leaf.shape[:-1]) if "kernel" in name else leaf.shape[-1]
         return jnp.asarray(
             np.resize(
@@ -97,7 +99,7 @@ def temporary_gib(step: Any) -> float:
 
 
 def measure(steps: dict[str, Any], inputs: Any) -> dict[str, Any]:
-    """For compiled steps, of which the first is the one that the others are compared with."""
+    """Returns each compiled step's time, memory, and difference from the first one's gradient."""
     times = milliseconds({side: functools.partial(step, *inputs) for side, step in steps.items()})
     expected = next(iter(steps.values()))(*inputs)[1]
     return {

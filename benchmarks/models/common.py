@@ -20,12 +20,21 @@ Linear = functools.partial(nnx.Linear, dtype=ACTIVATIONS)
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`loss` and `by_hand` take the module and a batch, and give the same scalar."""
+    """A model with its loss, written in two ways.
+
+    Attributes:
+      build: Returns the module.
+      batch: Returns a random batch.
+      loss: Returns the scalar loss of a module on a batch, in plain JAX.
+      by_hand: Returns the same loss through calls of jax_norms.
+      scale_offset: What the model adds to its norms' scales, so that they start that far below 1.
+    """
 
     build: Callable[[nnx.Rngs], nnx.Module]
     batch: Callable[[], Any]
     loss: Callable[[Any, Any], jax.Array]
     by_hand: Callable[[Any, Any], jax.Array]
+    scale_offset: float = 0.0
 
 
 def labels(shape: tuple[int, ...], classes: int) -> jax.Array:

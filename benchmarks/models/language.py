@@ -197,9 +197,8 @@ def _fine_tuning(config: Config, small: bool = False) -> Model:
         return jax_norms.linear_cross_entropy(*model.by_hand(tokens), targets, mask=mask)
 
     config = config.shrunk(small)
-    return Model(
-        functools.partial(Decoder, config), functools.partial(_text, config), loss, by_hand
-    )
+    build, batch = functools.partial(Decoder, config), functools.partial(_text, config)
+    return Model(build, batch, loss, by_hand, scale_offset=float(config.gemma))
 
 
 qwen3, gemma3 = (functools.partial(_fine_tuning, config) for config in (QWEN3, GEMMA3))
@@ -264,4 +263,4 @@ def gemma3_distilled(small: bool = False) -> Model:
             *model.by_hand(tokens), hidden, table.T, **options
         )
 
-    return Model(functools.partial(Decoder, config), batch, loss, by_hand)
+    return Model(functools.partial(Decoder, config), batch, loss, by_hand, scale_offset=1.0)
