@@ -1,12 +1,14 @@
 """The products for queries and keys stay apart, so that no slice stands before their norms."""
 
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 from checks import normal
-from plain import rms_norm
+from fuse_checks import replaced_by
+from plain import rms_norm, standardize
 from promise import check_promise
 
 import jax_norms
@@ -21,14 +23,22 @@ def attention_inputs(x, *kernels, returns_queries=False, **options):
     return [*normalized, v, *[q] * returns_queries]
 
 
+def products(function, *arguments):
+    equations = jax.make_jaxpr(jax_norms.fuse(function, implementation="xla"))(*arguments).eqns
+    return [e for e in equations if e.primitive is jax.lax.dot_general_p]
+
+
 def precisions(*arguments, **options):
-    fused = jax_norms.fuse(lambda *a: attention_inputs(*a, **options), implementation="xla")
-    equations = jax.make_jaxpr(fused)(*arguments).eqns
-    return [e.params["precision"] for e in equations if e.primitive is jax.lax.dot_general_p]
+    found = products(functools.partial(attention_inputs, **options), *arguments)
+    return [e.params["precision"] for e in found]
 
 
 def test_values_and_gradients_stay(everything):
-    check_promise(attention_inputs, [(X, *KERNELS)], everything, "rms_norm")
+    # The check would otherwise give every product the highest precision, which `fuse` keeps.
+    function = functools.partial(attention_inputs, precision="default")
+    with jax.default_matmul_precision("highest"):
+        assert len({e.params["precision"] for e in products(function, X, *KERNELS)}) == 3
+    check_promise(function, [(X, *KERNELS)], everything, "rms_norm")
 
 
 def test_each_product_gets_a_precision_of_its_own():
@@ -36,8 +46,46 @@ def test_each_product_gets_a_precision_of_its_own():
     assert len(found) == len(set(found)) == 3
 
 
-def test_a_product_with_another_use_is_computed_once():
-    assert len(precisions(X, *KERNELS, returns_queries=True)) == 3
+def test_the_products_keep_their_scope():
+    def function(x, *kernels):
+        with jax.named_scope("projections"):
+            q, *others = (x @ kernel for kernel in kernels)
+        return rms_norm(q, 1), others
+
+    found = products(function, X, *KERNELS)
+    assert len({e.params["precision"] for e in found}) == 2
+    assert [str(e.source_info.name_stack) for e in found] == ["projections"] * 3
+
+
+def with_another_use(*arguments):
+    return attention_inputs(*arguments, returns_queries=True)
+
+
+def after_a_residual_layer_norm(x, *kernels):
+    total = x + x * x
+    y = standardize(total.astype(jnp.float32), -1).astype(x.dtype)
+    return [total, *attention_inputs(y, *kernels)]
+
+
+def as_its_own_gate(x, *kernels):
+    q, *others = (x @ kernel for kernel in kernels)
+    return [rms_norm(q.astype(jnp.float32), 1).astype(q.dtype) * jax.nn.silu(q), *others]
+
+
+@pytest.mark.usefixtures("all_pay")
+@pytest.mark.parametrize(
+    "function", [with_another_use, after_a_residual_layer_norm, as_its_own_gate]
+)
+def test_a_step_has_as_many_products_as_without_fuse(function):
+    def count(function):
+        def loss(arguments):
+            return sum(jnp.sum(y * y) for y in function(*arguments))
+
+        program = jax.jit(jax.value_and_grad(loss)).lower((X, *KERNELS)).as_text()
+        return program.count("stablehlo.dot_general")
+
+    assert "rms_norm" in replaced_by(jax_norms.fuse(function), X, *KERNELS)[0]
+    assert count(jax_norms.fuse(function)) == count(function)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,20 @@ def _scaled_sum(w, a):
     return w.times(total, w.pick(-0.75, a["scale"][0], a["scale"]))
 
 
+def _one_of_two_products(w, a):
+    """Returns queries, and makes their sibling product one of the program's results."""
+    kernels = (a[name].astype(a["x"].dtype) for name in ("kernel", "teacher"))
+    queries, keys = (jnp.matmul(a["x"], kernel, precision="default") for kernel in kernels)
+    w.leaks.append(keys)
+    return w.either(lambda: queries)
+
+
+def _convolved(a):
+    kernel = jnp.stack([a["kernel"], a["teacher"]]).astype(a["x"].dtype)
+    layout = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(a["x"], kernel, (1,), "SAME", dimension_numbers=layout)
+
+
 def _across_examples(w, x):
     """Returns the deviations from the mean and the variance, as a `vmap` over a name finds them."""
 
@@ -84,6 +98,8 @@ def norm(w, a):
         lambda: w.times(a["x"], jax.nn.silu(a["other"])),
         lambda: checkpoint_name(a["other"] + a["x"], "total"),
         lambda: _scaled_sum(w, a),
+        lambda: _one_of_two_products(w, a),
+        lambda: _convolved(a) + a["bias"],
     )
     x = _perhaps_widened(w, x, a)
     centred = x if op == "rms" else w.either(lambda: x - w.mean(x, axes))

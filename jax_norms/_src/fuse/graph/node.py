@@ -52,6 +52,8 @@ class Step:
       scopes: The named scopes of the equation, with those of the `jit`s around it.
       traceback: The stack that JAX records when the equation is bound again.
       after: The effect that must come before this one, if both exist.
+      hints: Parameters that a rule sets to steer XLA, and that must change no result. They apply
+        when the equation is bound again. A node's `params` stay as the user wrote them.
     """
 
     equations: tuple[JaxprEqn, ...]
@@ -60,6 +62,7 @@ class Step:
     has_effects: bool = False
     after: tuple["Node", ...] = ()
     results: Sequence["Node"] = ()
+    hints: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def equation(self) -> JaxprEqn:
@@ -68,7 +71,7 @@ class Step:
     def bind(self, *operands: Any, **changed_params: Any) -> Sequence[Any]:
         """Applies the equation's primitive to `operands`, and returns all its results."""
         primitive = self.equation.primitive
-        params = primitive.get_bind_params({**self.equation.params, **changed_params})
+        params = primitive.get_bind_params({**self.equation.params, **self.hints, **changed_params})
         results = primitive.bind(*operands, **params)
         return results if primitive.multiple_results else [results]
 

@@ -16,7 +16,7 @@ from jax_norms._src.fuse.graph.views import Shape
 from jax_norms._src.fuse.graph.walks import downstream
 from jax_norms._src.fuse.patterns.norms.neighbours import Span
 from jax_norms._src.fuse.patterns.norms.norm import Norm
-from jax_norms._src.fuse.rules.sibling_products import read_unmerged
+from jax_norms._src.fuse.rules.sibling_products import keep_unmerged
 
 
 def spans_of(norm: Norm, *steps: Callable[[Span], Span | None]) -> list[Span]:
@@ -42,7 +42,8 @@ def norm_arguments(
     """Returns the keywords that all norms have. `reshape` gives each parameter its shape."""
     arguments = {}
     for name, node in span.arrays.items():
-        array = read_unmerged(node, span.y, read)
+        keep_unmerged(node)
+        array = read(node)
         for constraint in span.constraints:
             array = constraint.apply(array.reshape(constraint.shape))
         arguments[name] = array.reshape(x_shape)

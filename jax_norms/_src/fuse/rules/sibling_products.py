@@ -10,30 +10,25 @@ save the operands twice, and a mesh might gather them twice.
 
 import itertools
 
-import jax
 from jax.lax import Precision
 
-from jax_norms._src.fuse.algebra.values import Read
-from jax_norms._src.fuse.graph.node import Node, cast_to_type_of
-from jax_norms._src.fuse.graph.walks import downstream, paths_to, strip_casts, strip_exact_casts
+from jax_norms._src.fuse.graph.node import Node
+from jax_norms._src.fuse.graph.walks import downstream, strip_casts, strip_exact_casts
 
 _DEFAULT, *_OTHER_PRECISIONS = itertools.product(Precision, repeat=2)
 
 
-def read_unmerged(node: Node, result: Node, read: Read) -> jax.Array:
-    """Returns the value of a node, which a kernel reads to compute `result`.
-
-    If the node is a product that has siblings and no other use, XLA will compute it on its own.
-    """
+def keep_unmerged(node: Node) -> None:
+    """Has XLA compute the node on its own, if it is a 16-bit product that has siblings."""
     product = strip_exact_casts(node)
     if product.op != "dot_general" or product.params["precision"] not in (None, _DEFAULT):
-        return read(node)
+        return
     is_narrow = all(x.is_float and x.dtype.itemsize == 2 for x in (product, *product.inputs))
     siblings = max(map(_products_of, product.inputs), key=len)
-    if not (is_narrow and siblings[1:] and product in siblings and paths_to(result, [product])):
-        return read(node)
-    precision = _OTHER_PRECISIONS[siblings.index(product) % len(_OTHER_PRECISIONS)]
-    return cast_to_type_of(product.apply(*map(read, product.inputs), precision=precision), node)
+    if is_narrow and siblings[1:] and product in siblings:
+        assert product.step is not None
+        place = siblings.index(product) % len(_OTHER_PRECISIONS)
+        product.step.hints["precision"] = _OTHER_PRECISIONS[place]
 
 
 def _products_of(operand: Node) -> list[Node]:
