@@ -15,6 +15,7 @@ from tables import kernels_only, quickly, without_plain_jax
 import jax_norms
 from jax_norms._src.core import plans
 from jax_norms._src.explain.launches import plans as plans_of
+from jax_norms._src.output_layer.stored_logits import StoredLogits
 
 inf, nan = np.inf, np.nan
 
@@ -145,6 +146,28 @@ def test_like_jax_on_sharded_classes(num_classes, through_primitives):
 
     got, _ = run_on(make_mesh("auto", data=2), argmax, [logits], [P(None, "model")])
     assert got.tolist() == (np.argmax(logits[:, :num_classes], -1) * mask).tolist()
+
+
+@pytest.mark.parametrize("error", [2.0**-22, -(2.0**-22)])
+def test_huge_logits_that_the_backward_pass_rounds_differently(
+    error, through_primitives, monkeypatch
+):
+    """XLA may add a product's terms in another order in each pass, as when the chunks differ."""
+    hidden, kernel, labels = 1e12 * normal((6, 8)), normal((8, 20)), np.arange(6)
+    product = StoredLogits._product
+
+    def rounded_differently(path, layer, operands):
+        return product(path, layer, operands) * (1 + error * ("d_others" in operands))
+
+    def loss(hidden):
+        options = {"precision": "highest", "implementation": through_primitives}
+        return -jax_norms.linear_token_statistics(hidden, kernel, labels, **options).log_prob.sum()
+
+    monkeypatch.setattr(StoredLogits, "_product", rounded_differently)
+    jax.clear_caches()
+    gradient = jax.jit(jax.grad(loss))(hidden)
+    jax.clear_caches()
+    assert_close(gradient, wide(kernel).T[(hidden @ kernel).argmax(1)] - wide(kernel).T[labels])
 
 
 def test_like_jax_with_the_output_layer(implementation):

@@ -115,7 +115,7 @@ class Head:
         are outputs, and if the operands include cotangents, gradients such as `d_logits`.
       layers: The layers whose logits the head reads.
       differentiable: The outputs that take a cotangent. The first output must be among them.
-      saved: The outputs that the backward pass is given.
+      saved: The outputs that the backward pass is given, if it reads saved logits.
       from_statistics: `(shard, operands, statistics, wanted) -> (results, gradient)`. The
         statistics are those of `linear_softmax.py` for this shard's classes, and `top`, the peak of
         the whole row. The gradient is None if the operands include no cotangent.

@@ -36,16 +36,14 @@ def launch(head: Head, options: LinearOptions, operands: Arrays, types: Types) -
         results = {name: x[None] for name, x in results.items()}
     else:
         # The tensor-core kernel takes no segments, and is not chosen without a device. But it may
-        # have run the forward pass on all their tokens, without rounding the logits. In case it
-        # did not, the head finds its saved outputs again: a peak must fit its logits exactly.
+        # have run the forward pass on all their tokens, without rounding the logits.
         columns, segments = padded_classes(first["kernel"].shape[1]), len(operands["hidden"])
         if head.saved and tensor_cores.can_run(head, options, first, columns, segments):
             options = dataclasses.replace(options, wide_product=True)
-            first = {name: x for name, x in first.items() if name not in head.saved}
         options = dataclasses.replace(options, device=None)
         run = functools.partial(_run, head, options, types, _EXAMPLES)
-        axes = {name: 0 if len(operands[name]) > 1 else None for name in first}
-        mapped = first | {name: operands[name] for name in first if axes[name] == 0}
+        axes = {name: 0 if len(x) > 1 else None for name, x in operands.items()}
+        mapped = first | {name: x for name, x in operands.items() if axes[name] == 0}
         results = jax.vmap(run, [axes], axis_name=_EXAMPLES)(mapped)
     # Whatever the path did not save is 0, and a tag of 0 matches no arrangement.
     results = {n: jnp.zeros(t.shape, t.dtype) for n, t in types.items() if n in SAVED} | results

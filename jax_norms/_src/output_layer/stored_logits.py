@@ -24,6 +24,10 @@ class StoredLogits(Path):
         head, shard = self.head, self.shard
         of_layers = {name for layer in head.layers for name in layer.operands}
         given = {n: x for n, x in operands.items() if n in head.dims and n not in of_layers}
+        if "saved_logits" not in given:
+            # XLA may round this product differently than in the forward pass. So the head finds its
+            # peak again, since the exponential of a huge logit's last digit would overflow.
+            given = {name: x for name, x in given.items() if name not in head.saved}
         needed, products = set(wanted), {}
         for layer in head.layers:
             if "saved_logits" in given:
