@@ -234,13 +234,16 @@ CASES = {
         _soft_cross_entropy, lambda *a: _teacher_arguments(*a)[:2], (True, True)
     ),
     "linear_token_statistics": Case(
-        _linear_token_statistics, _linear_arguments, (True, False, True)
+        _linear_token_statistics,
+        _linear_arguments,
+        (True, False, True),
+        calls=(1, 3),  # The backward pass computes the logits again, and so finds their peak again.
     ),
     "linear_token_statistics-saved": Case(
         functools.partial(_linear_token_statistics, recompute=False),
         _linear_arguments,
         (True, False, True),
-        calls=(1, 3),  # The backward pass has a branch that computes the logits again.
+        calls=(1, 4),  # The backward pass has a branch that does the same.
     ),
     "linear_token_loss": Case(_linear_token_loss, _linear_arguments, (True, False, True)),
     "linear_distillation_loss": Case(
