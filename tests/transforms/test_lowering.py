@@ -79,9 +79,11 @@ def test_explicit_axes_lower_to_the_kernels_without_devices(case, native):
 def test_automatic_axes_lower_to_the_kernels_without_devices(case, native):
     mesh = make_mesh("auto").abstract_mesh
     text = lowered_for_cuda(case.value_and_grad("cuda"), *abstract_arguments(case, mesh))
-    # One of these holds both kernels of a token loss, or both branches for saved logits.
-    shares = case is CASES["linear_token_loss"] or case is CASES["linear_token_statistics-saved"]
-    expected = case.transformed_calls[1] - shares
+    # One of these holds all the kernels that a pass of the output layer calls.
+    passes = {"linear_token_loss": 1, "linear_token_statistics": 2}
+    passes["linear_token_statistics-saved"] = 2
+    of_layer = (count for name, count in passes.items() if case is CASES[name])
+    expected = next(of_layer, case.transformed_calls[1])
     assert text.count("@CustomSPMDPartitioning") == expected
 
 
